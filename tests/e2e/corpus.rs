@@ -1,0 +1,129 @@
+//! Workloads with known verdicts, each traced beside its control.
+
+use crate::support::*;
+
+/// The workload and its control, with the resident bytes that the workload expects for its culprit.
+fn run(workload: Workload, case: &str, mode: &str) -> (Vec<Process>, Vec<Process>, String, u64) {
+    let shm = tempfile::tempdir_in("/dev/shm").unwrap();
+    let start = |control: &[&str]| {
+        Target::start(
+            workload
+                .command()
+                .arg(case)
+                .args(control)
+                .env("LIBRARY", Workload::Library.path())
+                .env("SHM_DIR", shm.path()),
+        )
+    };
+    let mut targets = [start(&[]), start(&["control"])];
+    let tracers = targets.each_ref().map(|target| Tracer::attach(&[target], &["--mode", mode]));
+    targets.iter_mut().for_each(Target::go);
+    let [expected, _] = targets.each_mut().map(Target::wait_until_done);
+    tracers.iter().for_each(|tracer| tracer.signal(nix::sys::signal::Signal::SIGINT));
+    let [case, control] = tracers.map(|tracer| Report::of_success(&tracer.wait()).processes);
+    let (culprit, bytes) = expected.into_iter().next().unwrap();
+    (case, control, culprit, bytes)
+}
+
+fn check(workload: Workload, case: &str, verdict: &str, control_verdict: &str) -> Process {
+    let (mut processes, controls, culprit, bytes) = run(workload, case, "exact");
+    let process = processes.remove(0);
+    let growth = process.rss_end_bytes - process.rss_start_bytes;
+    let (resident, unexplained) = (process.resident(&culprit), process.growth["unexplained_bytes"]);
+    eprintln!("{case}: {resident} resident of {bytes} expected; {unexplained} unexplained of {growth} grown");
+
+    assert_eq!(process.verdict, verdict, "{} {:?}", process.reason, process.growth);
+    assert!(controls.iter().all(|control| control.verdict == control_verdict), "{}", controls[0].reason);
+    assert_near("resident bytes", resident, bytes, (bytes / 20).max(if bytes == 0 { 2 * PAGE } else { 0 }));
+    // The kernel's own counters lag by a few pages, which is all the growth that some cases have.
+    assert!(unexplained.abs() <= (growth.abs() / 20).max(256 * KIB as i64), "{:?}", process.growth);
+    if verdict != "stable" {
+        assert!(process.sites[0].passes_through(&culprit), "{:#?}", process.sites[0]);
+    }
+    process
+}
+
+macro_rules! cases {
+    ($($case:ident in $workload:ident: $verdict:literal, control $control:literal;)*) => {$(
+        #[test]
+        fn $case() {
+            check(Workload::$workload, stringify!($case), $verdict, $control);
+        }
+    )*};
+}
+
+cases! {
+    bursty in CorpusHeap: "leak", control "stable";
+    after_a_load in CorpusHeap: "leak", control "plateau";
+    growing_buffer in CorpusHeap: "leak", control "stable";
+    among_lookalikes in CorpusHeap: "leak", control "stable";
+    filling_cache in CorpusHeap: "plateau", control "stable";
+    sawtooth in CorpusHeap: "stable", control "stable";
+    from_a_library in CorpusMappings: "leak", control "stable";
+    populated in CorpusMappings: "leak", control "stable";
+    sparse_huge_pages in CorpusMappings: "leak", control "stable";
+    unjoined_threads in CorpusMappings: "leak", control "stable";
+    older_pool in CorpusMappings: "leak", control "stable";
+    shm_files in CorpusMappings: "leak", control "stable";
+    open_memfds in CorpusMappings: "leak", control "stable";
+    lazily_freed in CorpusMappings: "allocator_retention", control "stable";
+    reservation in CorpusMappings: "stable", control "stable";
+}
+
+fn number(value: &serde_json::Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+#[test]
+fn steady() {
+    let process = check(Workload::CorpusHeap, "steady", "leak", "stable");
+    let mean_rate = process.sites[0].retained_bytes as f64 / process.rest["duration_s"].as_f64().unwrap();
+    assert_near(
+        "the rate",
+        number(&process.sites[0].rest["growth_bytes_per_s"]),
+        mean_rate as u64,
+        mean_rate as u64 / 4,
+    );
+    assert!(process.rest["seconds_to_limit"].as_f64() > Some(0.0));
+}
+
+#[test]
+fn full_cache() {
+    let site = &check(Workload::CorpusHeap, "full_cache", "stable", "stable").sites[0];
+    assert_eq!(
+        (number(&site.rest["growth_bytes_per_s"]), number(&site.rest["replacing_bytes"])),
+        (0, site.retained_bytes)
+    );
+}
+
+#[test]
+fn fragmentation() {
+    let process = check(Workload::CorpusHeap, "fragmentation", "allocator_retention", "stable");
+    let rows = 3200 * 16 * KIB;
+    assert_near("free memory", process.growth["heap_free_bytes"] as u64, rows, rows / 50);
+    assert_near("pinned memory", number(&process.sites[0].rest["pins_bytes"]), rows, rows / 50);
+    assert!(process.rest["advice"].as_str().unwrap().contains("malloc_trim"));
+}
+
+#[test]
+fn arenas() {
+    let process = check(Workload::CorpusHeap, "arenas", "allocator_retention", "stable");
+    let arenas = process.rest["free_heap"]["arena_bytes"].as_array().unwrap();
+    assert_eq!(arenas.iter().filter(|bytes| number(bytes) > 6 * MIB).count(), 8, "{arenas:?}");
+    assert!(process.rest["advice"].as_str().unwrap().contains("MALLOC_ARENA_MAX"));
+}
+
+#[test]
+fn copy_on_write() {
+    let worker = check(Workload::CorpusMappings, "copy_on_write", "leak", "stable");
+    assert_near("copies", number(&worker.rest["outside_rss"]["copied_on_write_bytes"]), 50 * MIB, 2 * MIB);
+    assert!(worker.rss_end_bytes - worker.rss_start_bytes < 4 * MIB as i64);
+}
+
+#[test]
+fn pages_mode_tells_a_leak_from_retention_by_reading_the_heap() {
+    for (case, verdict) in [("steady", "leak"), ("fragmentation", "allocator_retention")] {
+        let (processes, controls, ..) = run(Workload::CorpusHeap, case, "pages");
+        assert_eq!((processes[0].verdict.as_str(), controls[0].verdict.as_str()), (verdict, "stable"));
+    }
+}

@@ -1,0 +1,19 @@
+//! End-to-end tests: the real binary and the real probes, on workloads with known answers. They need root.
+
+mod corpus;
+mod errors;
+mod exact_bytes;
+mod lifecycle;
+mod outputs;
+mod peers;
+mod recordings;
+mod residency;
+mod stacks;
+#[path = "../support/mod.rs"]
+mod support;
+
+/// `cargo xtask` runs this first, without root, and before it starts a guest.
+#[test]
+fn the_workloads_build() {
+    assert!(support::Workload::ALL.iter().all(|workload| workload.path().exists()));
+}

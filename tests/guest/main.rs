@@ -1,0 +1,125 @@
+//! Tests that change the machine: cgroup limits, OOM kills and swap. They run only in the guests of
+//! `cargo xtask vm`.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use support::*;
+
+fn require_guest() {
+    let is_guest = fs::read_to_string("/proc/cmdline").is_ok_and(|line| line.contains("leakbpf.guest"));
+    assert!(is_guest, "this test changes the machine and cannot run here; run `cargo xtask vm`");
+}
+
+/// A group with no limit of its own, inside one that has `limit`.
+fn limited_group(name: &str, limit: u64) -> PathBuf {
+    require_guest();
+    let root = Path::new("/sys/fs/cgroup");
+    let (job, step) = (root.join(name), root.join(name).join("step"));
+    fs::write(root.join("cgroup.subtree_control"), "+memory").unwrap();
+    fs::create_dir_all(&step).unwrap();
+    for (file, value) in
+        [("cgroup.subtree_control", "+memory"), ("memory.max", &limit.to_string()), ("memory.swap.max", "0")]
+    {
+        fs::write(job.join(file), value).unwrap();
+    }
+    step
+}
+
+fn start_in(group: &Path, command: &mut Command) -> Target {
+    let target = Target::start(command);
+    fs::write(group.join("cgroup.procs"), target.pid().to_string()).unwrap();
+    target
+}
+
+#[test]
+fn a_process_that_runs_into_its_limit_leaves_a_report_and_a_recording_with_the_guilty_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let [recording, text] =
+        ["job", "report.txt"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    let mut target = start_in(&limited_group("job_81", 64 * MIB), Workload::Hog.command().arg("leak"));
+    let tracer = Tracer::attach(&[&target], &["--record", &recording, "-o", &text]);
+    target.go();
+    let live = Report::of_success(&tracer.wait());
+    let replayed =
+        Report::of_success(&leakbpf().args(["report", "--format", "json", &recording]).output().unwrap());
+    let line = line_of("hog.c", "guilty");
+    for process in [live.process(), replayed.process()] {
+        assert_eq!(
+            (process.ended.as_deref(), process.verdict.as_str()),
+            (Some("oom_kill"), "leak"),
+            "{}",
+            process.reason
+        );
+        let frame = &process.sites[0].stack[0];
+        assert_eq!((frame.function.as_str(), frame.line), ("guilty", Some(line)));
+        assert_near("the guilty line's share", process.sites[0].resident_bytes, 62 * MIB, 6 * MIB);
+        let cgroup = &process.rest["cgroup"];
+        assert!(
+            cgroup["path"] == "/job_81/step"
+                && cgroup["limit_path"] == "/job_81"
+                && cgroup["limit_bytes"] == 64 * MIB,
+            "{cgroup}"
+        );
+    }
+    let text = fs::read_to_string(text).unwrap();
+    eprintln!("{text}");
+    assert!(
+        text.contains("killed for lack of memory, under a limit of 64 MiB")
+            && text.contains(&format!("1. hog.c:{line} in guilty"))
+    );
+}
+
+#[test]
+fn files_left_in_tmpfs_are_charged_to_the_job_and_bring_its_limit_closer() {
+    let shm = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut command = Workload::CorpusMappings.command();
+    let mut target =
+        start_in(&limited_group("job_82", 256 * MIB), command.arg("shm_files").env("SHM_DIR", shm.path()));
+    let tracer = Tracer::attach(&[&target], &[]);
+    target.go();
+    let bytes = target.wait_until_done()["shm_files"];
+    let report = tracer.stop();
+    let process = report.process();
+    assert_eq!(process.verdict, "leak", "{}", process.reason);
+    assert_near("tmpfs", process.rest["cgroup"]["unmapped_shmem_bytes"].as_u64().unwrap(), bytes, bytes / 20);
+    let room = process.rest["seconds_to_limit"].as_f64().unwrap()
+        * process.rest["growth_bytes_per_s"].as_f64().unwrap();
+    assert_near("the room under the limit", room as u64, 256 * MIB - bytes, 4 * MIB);
+}
+
+#[test]
+fn swapped_pages_stay_retained_and_are_no_longer_resident() {
+    require_guest();
+    for program in ["mkswap", "swapon"] {
+        assert!(Command::new("busybox").args([program, "/dev/ram0"]).status().unwrap().success());
+    }
+    let report = trace(Workload::Hog.command().arg("swap"), &[]);
+    let process = report.process();
+    let site = process.sites_through("half_swapped").find(|site| site.kind == "mapping").unwrap();
+    assert_eq!(site.retained_bytes, 16 * MIB);
+    assert_near("resident", site.resident_bytes, 8 * MIB, MIB / 4);
+    assert_near("swapped", site.rest["swapped_bytes"].as_u64().unwrap(), 8 * MIB, MIB / 4);
+    assert_near(
+        "swap growth",
+        process.rest["outside_rss"]["swap_growth_bytes"].as_u64().unwrap(),
+        8 * MIB,
+        MIB / 4,
+    );
+}
+
+/// A container shows no kernel threads, and a guest always does.
+#[test]
+fn a_kernel_thread_is_refused() {
+    require_guest();
+    let output = leakbpf().args(["--pid", "2"]).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(1) && said.lines().count() == 1 && said.contains("kernel thread"),
+        "{said}"
+    );
+}

@@ -1,0 +1,15 @@
+//! Builds workloads, runs them under the real leakbpf, and reads its reports.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part of this")]
+
+mod build;
+mod report;
+mod run;
+
+pub use build::{Workload, line_of};
+pub use report::{Process, Report, Site, assert_near};
+pub use run::{Target, Tracer, leakbpf, trace, trace_command};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const PAGE: u64 = 4 * KIB;

@@ -1,0 +1,60 @@
+//! Probes on page faults: those of the target's own code, and those that the kernel takes on its behalf, as when
+//! `read` fills a fresh buffer.
+
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use tracer_ebpf::arch::syscall::{EXECVE, EXECVEAT};
+use tracer_ebpf::arch::{Registers, USER_END, fault};
+use tracer_ebpf::records::{Fault, NO_STACK, flag, kind};
+use tracer_ebpf::tables::{Loss, Target};
+use tracer_ebpf::unwind::Cursor;
+
+use crate::kernel::{self, field};
+use crate::ring::{self, Wake};
+use crate::stack;
+use crate::targets::{self, Traced};
+
+#[raw_tracepoint(tracepoint = "page_fault_user")]
+fn user_fault(context: RawTracePointContext) {
+    let Some(target) = targets::current_target() else { return };
+    let registers: Registers = kernel::read(context.arg(1));
+    report(&context, target, registers.interrupted());
+}
+
+#[raw_tracepoint(tracepoint = "page_fault_kernel")]
+fn kernel_fault(context: RawTracePointContext) {
+    let Some(target) = targets::current_target() else { return };
+    // With faults disabled the access just fails. That covers the probes' own reads.
+    let disabled: u32 = field!(kernel::current_task(), task_pagefault_disabled);
+    if disabled != 0 {
+        return;
+    }
+    let registers = kernel::user_registers();
+    // During exec the address is in the new image, but the registers and the target's entry are the old one's.
+    if !matches!(registers.syscall_number(), EXECVE | EXECVEAT) {
+        report(&context, target, registers.returning());
+    }
+}
+
+#[inline(always)]
+fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cursor) {
+    let address: u64 = context.arg(0);
+    let error: u64 = context.arg(2);
+    if address >= USER_END || error & fault::INSTRUCTION != 0 {
+        return;
+    }
+    let Some(traced) = Traced::within(target) else { return };
+    let mut record = Fault { header: traced.header(kind::FAULT), address, stack: NO_STACK };
+    if error & fault::WRITE != 0 {
+        record.header.flags |= flag::WRITE;
+    }
+    if error & fault::PRESENT != 0 {
+        record.header.flags |= flag::PRESENT;
+    }
+    if traced.is_in_allocator(start.sp) {
+        record.header.flags |= flag::IN_ALLOCATOR;
+    } else {
+        record.stack = stack::capture(&record.header, traced.target.layout, start);
+    }
+    ring::send(&record, Wake::Later, Loss::Fault);
+}

@@ -1,0 +1,141 @@
+//! The entries of the maps and globals that both sides touch.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The ring is mapped twice, so it adds double this to the collector's resident size.
+pub const RING_BYTES: u32 = 16 << 20;
+pub const MAX_PROCESSES: u32 = 1 << 15;
+pub const MAX_THREADS: u32 = 1 << 16;
+
+/// A traced process, keyed by its pid in the initial PID namespace.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Target {
+    /// As the tracer's PID namespace sees it.
+    pub pid: u32,
+    pub image: u32,
+    /// See [`rule_key`](crate::unwind::rule_key).
+    pub layout: u64,
+    /// Nonzero for a `vfork` child: it runs in its parent's memory, and `pid` and `image` are the parent's.
+    pub borrowed: u64,
+    pub last: LastState,
+}
+
+/// A process as it began to die. By the time that it has, its memory is gone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct LastState {
+    /// Pages of files, anonymous memory, swap and shared memory, in the kernel's order.
+    pub counters: [i64; 4],
+    pub peak_pages: u64,
+    /// Nonzero once `counters` is set.
+    pub is_counted: u32,
+    pub is_oom_victim: u32,
+}
+
+impl LastState {
+    pub const UNSET: Self = Self { counters: [0; 4], peak_pages: 0, is_counted: 0, is_oom_victim: 0 };
+}
+
+/// What the probes need to know about the tracer, and what they tell it in return.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Session {
+    /// The device and inode of the tracer's PID namespace, and the tracer's pid there.
+    pub namespace_device: u64,
+    pub namespace_inode: u64,
+    pub tracer_pid: u32,
+    /// How deeply that namespace is nested.
+    pub namespace_level: u32,
+    /// The initial namespace's number for the pid that the tracer last waited for.
+    pub global_pid: u32,
+    /// Where a task's user registers lie in its kernel stack. It depends on the kernel's configuration.
+    pub registers_offset: u32,
+}
+
+/// Why something went unrecorded: an index into the array of loss counters.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The ring had no room for a record that takes memory.
+    Allocation,
+    /// The ring had no room for a record that releases memory.
+    Release,
+    /// The ring had no room for a page fault.
+    Fault,
+    /// The ring had no room for a fork, exec, exit or thread name.
+    Lifecycle,
+    /// The table of processes or of threads was full.
+    TableFull,
+}
+
+impl Loss {
+    pub const ALL: [Self; 5] =
+        [Self::Allocation, Self::Release, Self::Fault, Self::Lifecycle, Self::TableFull];
+}
+
+/// Parts of the kernel that have changed shape. Where an offset is zero, the probes do without.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct OptionalOffsets {
+    pub mm_counters: [u32; 4],
+    pub mm_peak: u32,
+    /// Nonzero if the tracepoint `mark_victim` is given a task and not a pid.
+    pub victim_is_task: u32,
+}
+
+macro_rules! kernel_offsets {
+    ($($name:ident = $owner:literal . $path:literal,)*) => {
+        /// Offsets into the running kernel's structures. Rust has no CO-RE, so the collector reads them from BTF.
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+        pub struct KernelOffsets {
+            $(pub $name: u32,)*
+        }
+
+        impl KernelOffsets {
+            pub const UNSET: Self = Self { $($name: 0,)* };
+
+            /// Fills in every field from `find(structure, member path)`.
+            pub fn resolve<E>(find: impl Fn(&str, &str) -> Result<u32, E>) -> Result<Self, E> {
+                Ok(Self { $($name: find($owner, $path)?,)* })
+            }
+        }
+    };
+}
+
+kernel_offsets! {
+    task_tgid = "task_struct"."tgid",
+    task_thread_pid = "task_struct"."thread_pid",
+    task_mm = "task_struct"."mm",
+    task_stack = "task_struct"."stack",
+    task_files = "task_struct"."files",
+    task_signal = "task_struct"."signal",
+    task_exit_code = "task_struct"."exit_code",
+    task_pagefault_disabled = "task_struct"."pagefault_disabled",
+    task_thread_pointer = "task_struct"."thread.fsbase",
+    signal_live = "signal_struct"."live",
+    signal_exit_code = "signal_struct"."group_exit_code",
+    pid_level = "pid"."level",
+    pid_numbers = "pid"."numbers",
+    mm_brk = "mm_struct"."brk",
+    mm_start_code = "mm_struct"."start_code",
+    mm_start_stack = "mm_struct"."start_stack",
+    mm_exe_file = "mm_struct"."exe_file",
+    mm_xol_area = "mm_struct"."uprobes_state.xol_area",
+    xol_area_address = "xol_area"."vaddr",
+    files_table = "files_struct"."fdt",
+    table_files = "fdtable"."fd",
+    file_mount = "file"."f_path.mnt",
+    file_dentry = "file"."f_path.dentry",
+    file_inode = "file"."f_inode",
+    inode_number = "inode"."i_ino",
+    inode_superblock = "inode"."i_sb",
+    superblock_magic = "super_block"."s_magic",
+    dentry_parent = "dentry"."d_parent",
+    dentry_name = "dentry"."d_name.name",
+    mount_vfsmount = "mount"."mnt",
+    mount_root = "mount"."mnt.mnt_root",
+    mount_parent = "mount"."mnt_parent",
+    mount_point = "mount"."mnt_mountpoint",
+}

@@ -1,0 +1,124 @@
+//! What to try next, and what the report cannot see.
+
+use super::history::ProcessHistory;
+use super::{Ended, ProcessReport, Verdict};
+use crate::ledger::{HeapProbes, Memory, ProcessSnapshot};
+use crate::units::Bytes;
+
+const NOTABLE: u64 = 4 << 20;
+
+/// How each runtime is told to keep its heap under a size.
+const HEAP_HINTS: [(&str, &str); 4] = [
+    ("Java", "-Xmx{}m"),
+    ("Julia", "--heap-size-hint={}M"),
+    ("Go", "GOMEMLIMIT={}MiB"),
+    (".NET", "System.GC.HeapHardLimit at {} MiB"),
+];
+
+pub fn advice(report: &ProcessReport, latest: &ProcessSnapshot) -> Option<String> {
+    match report.verdict {
+        Verdict::AllocatorRetention => Some(for_retention(report, latest).to_owned()),
+        Verdict::Leak => for_leak(report).map(str::to_owned).or_else(|| for_collector(report, latest)),
+        _ => for_collector(report, latest),
+    }
+}
+
+fn for_retention(report: &ProcessReport, latest: &ProcessSnapshot) -> &'static str {
+    let free = report.free_heap.as_ref().filter(|free| free.resident_bytes > latest.account.now.lazily_freed);
+    let Some(free) = free else {
+        return "These pages were given up with MADV_FREE. The kernel takes them when it needs them, so they cannot cause an OOM kill.";
+    };
+    let largest = free.arena_bytes.iter().copied().max().unwrap_or(free.resident_bytes);
+    if largest < free.resident_bytes / 2 {
+        "Each thread's arena keeps its own free memory. Start it with MALLOC_ARENA_MAX=2, or call malloc_trim(0) after large frees."
+    } else if free.pinned_bytes > free.resident_bytes / 2 {
+        "Blocks in use lie between the free ones. Call malloc_trim(0) after large frees, or allocate the long-lived blocks apart."
+    } else {
+        "The free memory is at the end of the heap. Start it with MALLOC_TRIM_THRESHOLD_=1048576, or call malloc_trim(0)."
+    }
+}
+
+fn for_leak(report: &ProcessReport) -> Option<&'static str> {
+    let site = report.sites.first()?;
+    match site.memory {
+        Memory::CopiedPages => Some(
+            "It writes to pages that it shares with its parent. Keep shared data read-only: in Python, use arrays in \
+             place of lists of objects, and call gc.freeze() before forking.",
+        ),
+        Memory::MemoryFiles => {
+            Some("Files in memory last until they are removed. Unlink or close each when it is done with.")
+        }
+        Memory::HeapPages => Some("Trace it with --mode exact to see which blocks are kept."),
+        Memory::Mappings if site.stack.iter().any(|frame| frame.function.contains("pthread_create")) => {
+            Some("A thread keeps its stack until it is joined. Join or detach each one.")
+        }
+        _ => None,
+    }
+}
+
+/// A collector that sizes its heap by the machine lets garbage pile up beyond the job's limit.
+fn for_collector(report: &ProcessReport, latest: &ProcessSnapshot) -> Option<String> {
+    let (runtime, hint) =
+        HEAP_HINTS.iter().find(|(runtime, _)| latest.context.runtime.as_deref() == Some(runtime))?;
+    let limit = report.cgroup.as_ref()?.limit_bytes.filter(|limit| *limit < report.machine.memory_bytes)?;
+    let is_at_risk = report.ended == Some(Ended::OomKill)
+        || report.verdict != Verdict::Stable
+        || report.peak.rss_bytes > limit / 2;
+    is_at_risk.then(|| {
+        format!(
+            "{runtime} may be sizing its heap by the machine's {} and not the job's {}. Start it with {}.",
+            Bytes(report.machine.memory_bytes),
+            Bytes(limit),
+            hint.replace("{}", &((limit / 4 * 3) >> 20).to_string())
+        )
+    })
+}
+
+pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
+    let latest = &history.latest;
+    let mut notes = Vec::new();
+    match &latest.heap_probes {
+        HeapProbes::Unavailable { reason } => notes.push(format!("Only pages were traced: {reason}.")),
+        HeapProbes::On { late_us, .. } if *late_us > 0 => notes.push(format!(
+            "The heap probes came {:.1} ms after it started. Blocks from before that belong to no site.",
+            *late_us as f64 / 1e3
+        )),
+        _ => {}
+    }
+    if let Some(driver) = &latest.context.gpu {
+        notes.push(format!("It has a GPU driver loaded ({driver}). Device memory is not seen."));
+    }
+    if report.growth.file_bytes
+        >= (NOTABLE as i64).max(report.rss_end_bytes as i64 - report.rss_start_bytes as i64) / 2
+    {
+        notes.push(
+            "Much of the growth is page cache of mapped files, which the kernel drops when it needs room."
+                .into(),
+        );
+    }
+    if let (Some(first), Some(last)) =
+        (history.samples.iter().find(|sample| sample.cgroup_kernel > 0), history.samples.last())
+    {
+        let shmem = (last.cgroup_shmem.saturating_sub(first.cgroup_shmem))
+            .saturating_sub(latest.account.left_in_files.max(0) as u64);
+        let kernel = last.cgroup_kernel.saturating_sub(first.cgroup_kernel);
+        for (bytes, what) in [(shmem, "tmpfs and shared memory"), (kernel, "kernel memory")] {
+            let is_limited = report
+                .cgroup
+                .as_ref()
+                .is_some_and(|cgroup| cgroup.limit_bytes.is_some() || cgroup.is_exclusive);
+            if bytes >= 4 * NOTABLE && is_limited {
+                notes.push(format!(
+                    "Its cgroup was charged {} more {what}, which is in no traced process's RSS.",
+                    Bytes(bytes)
+                ));
+            }
+        }
+    }
+    let suppressed = || report.sites.iter().filter(|site| site.suppressed);
+    if suppressed().next().is_some() {
+        let bytes = Bytes(suppressed().map(|site| site.retained_bytes).sum());
+        notes.push(format!("Suppressed sites retain {bytes}."));
+    }
+    notes
+}

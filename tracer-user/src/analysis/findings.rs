@@ -1,0 +1,83 @@
+//! Joins the sites that have one cause: the same line of the user's code, holding the same sort of memory in the
+//! same way.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Finding, Shape, Site};
+use crate::stacks::Frame;
+
+const SYSTEM_DIRECTORIES: [&str; 5] = ["/lib", "/usr/lib", "/usr/local/lib", "/usr/include", "/rustc/"];
+const PACKAGE_DIRECTORIES: [&str; 4] =
+    ["/site-packages/", "/dist-packages/", "/.cargo/registry/", "/include/c++/"];
+const RUNTIME_MODULES: [&str; 8] =
+    ["libc.so", "libc-", "ld-linux", "ld-musl", "libstdc++", "libc++", "libgcc_s", "libpthread"];
+/// Functions that only pass a request on, wherever they are linked.
+const WRAPPERS: [&str; 9] =
+    ["operator new", "std::", "__gnu_cxx::", "alloc::", "<alloc::", "core::", "<core::", "__rust", "__rdl_"];
+const WRAPPER_NAMES: [&str; 4] = ["xmalloc", "xcalloc", "xrealloc", "xstrdup"];
+
+fn is_system_path(path: &Option<String>) -> bool {
+    path.as_ref().is_some_and(|path| {
+        let path = format!("{path}/");
+        SYSTEM_DIRECTORIES.iter().any(|start| path.starts_with(start))
+            || PACKAGE_DIRECTORIES.iter().any(|part| path.contains(part))
+    })
+}
+
+/// Whether a frame is in the C, C++ or Rust runtime.
+pub fn is_runtime(frame: &Frame) -> bool {
+    frame.module.as_ref().is_some_and(|module| RUNTIME_MODULES.iter().any(|start| module.starts_with(start)))
+        || WRAPPERS.iter().any(|start| frame.function.starts_with(start))
+        || WRAPPER_NAMES.contains(&frame.function.as_str())
+        || frame.function == "_start"
+}
+
+/// Whether a frame is outside the system's libraries, headers and installed packages.
+pub fn is_users_code(frame: &Frame) -> bool {
+    !is_runtime(frame) && !is_system_path(&frame.file) && !is_system_path(&frame.module_directory)
+}
+
+/// The innermost frame that is the user's and has a line, or else the best that there is.
+pub fn headline(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
+    let find = |wanted: &dyn Fn(&Frame) -> bool| stack.iter().find(|frame| wanted(frame));
+    // An installed program is nobody's own code, and its innermost library says more than its main loop.
+    let is_installed = |frame: &Frame| {
+        frame.module_directory.as_deref().is_some_and(|path| matches!(path, "/usr/bin" | "/usr/sbin"))
+    };
+    find(&|frame| is_users_code(frame) && frame.line.is_some())
+        .or_else(|| find(&|frame| is_users_code(frame) && !is_installed(frame)))
+        .or_else(|| find(&|frame| !is_runtime(frame)))
+        .or(stack.first())
+}
+
+/// In the order of each finding's first site.
+pub fn group(sites: &[Site]) -> Vec<Finding> {
+    let mut findings: Vec<Finding> = Vec::new();
+    let mut positions = FxHashMap::default();
+    for (index, site) in sites.iter().enumerate().filter(|(_, site)| !site.suppressed) {
+        let frame = headline(&site.stack);
+        let cause = (
+            frame.map(|frame| (&frame.function, &frame.file, frame.line)),
+            site.memory,
+            site.trend == Shape::Growing,
+        );
+        let position = *positions.entry(cause).or_insert(findings.len());
+        if position == findings.len() {
+            findings.push(Finding {
+                frame: frame.cloned(),
+                retained_bytes: 0,
+                resident_bytes: 0,
+                growth_bytes_per_s: 0,
+                sites: Vec::new(),
+            });
+        }
+        let finding = &mut findings[position];
+        finding.retained_bytes += site.retained_bytes;
+        finding.resident_bytes += site.resident_bytes;
+        finding.growth_bytes_per_s += site.growth_bytes_per_s;
+        finding.sites.push(index);
+    }
+    findings
+}

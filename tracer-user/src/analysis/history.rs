@@ -1,0 +1,260 @@
+//! What is kept of a run of snapshots: the latest state, and time series that are thinned as they grow, so that
+//! the size follows the number of sites and not the length of the trace. Recordings store these types.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{ProcessId, StackId};
+use crate::ledger::{Breakdown, Held, Losses, ProcessSnapshot, SiteId, SiteSnapshot, Snapshot, Time};
+
+const MAX_SAMPLES: usize = 256;
+const MAX_ENDED_PROCESSES: usize = 1024;
+const PEAK_SITES: usize = 10;
+/// A site that holds nothing now is remembered if it once held this much.
+const MEMORABLE_BYTES: u64 = 64 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History {
+    pub time: Time,
+    pub losses: Losses,
+    /// How many ended processes were dropped.
+    pub forgotten: u64,
+    #[serde(with = "pairs")]
+    processes: BTreeMap<ProcessId, ProcessHistory>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessHistory {
+    /// Without its sites.
+    pub latest: ProcessSnapshot,
+    pub samples: Vec<Sample>,
+    /// The least time between samples, except before the last.
+    spacing_ms: u64,
+    #[serde(with = "pairs")]
+    pub sites: BTreeMap<SiteId, SiteHistory>,
+    pub peak: Peak,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub time: Time,
+    pub growth: Breakdown,
+    /// Memory that the kernel cannot drop, in RAM or swap, by its own counters.
+    pub committed: i64,
+    /// Memory that the process is using, wherever it is. Only its changes mean anything.
+    pub live: i64,
+    /// Memory that the process has freed and still has.
+    pub free: i64,
+    pub cgroup_shmem: u64,
+    pub cgroup_kernel: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SiteHistory {
+    pub held: Held,
+    /// The site's burden, from each time at which it changed.
+    burdens: Vec<(Time, u64)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peak {
+    pub rss: u64,
+    /// When the sites held the most, how much, and the largest of them.
+    pub time: Time,
+    held: u64,
+    pub sites: Vec<SiteSnapshot>,
+}
+
+impl History {
+    pub fn processes(&self) -> impl Iterator<Item = &ProcessHistory> {
+        self.processes.values()
+    }
+
+    /// Reduces a snapshot to the sites that differ from the history's. One that has gone is listed as empty.
+    pub fn news(&self, mut snapshot: Snapshot) -> Snapshot {
+        for process in &mut snapshot.processes {
+            let Some(known) = self.processes.get(&process.id) else { continue };
+            let present: BTreeSet<SiteId> = process.sites.iter().map(|site| site.id).collect();
+            process
+                .sites
+                .retain(|site| known.sites.get(&site.id).is_none_or(|known| known.held != site.held));
+            let gone = known.sites.iter().filter(|(id, site)| site.is_held() && !present.contains(id));
+            process.sites.extend(gone.map(|(id, _)| SiteSnapshot { id: *id, held: Held::default() }));
+        }
+        snapshot
+    }
+
+    /// Takes in what `news` gave.
+    pub fn absorb(&mut self, news: Snapshot) {
+        (self.time, self.losses) = (news.time, news.losses);
+        for mut process in news.processes {
+            let sites = std::mem::take(&mut process.sites);
+            let history =
+                self.processes.entry(process.id).or_insert_with(|| ProcessHistory::new(process.clone()));
+            history.absorb(process, sites);
+        }
+        for id in news.replaced {
+            self.processes.remove(&id);
+        }
+        self.forget_least_ended();
+    }
+
+    fn forget_least_ended(&mut self) {
+        let ended = self.processes().filter(|process| process.latest.ended.is_some());
+        let mut ended: Vec<_> = ended.map(|process| (process.peak.rss, process.latest.id)).collect();
+        if let Some(excess) = ended.len().checked_sub(MAX_ENDED_PROCESSES) {
+            ended.sort_unstable();
+            ended[..excess].iter().for_each(|(_, id)| _ = self.processes.remove(id));
+            self.forgotten += excess as u64;
+        }
+    }
+
+    /// The stacks that a report needs names for.
+    pub fn stacks(&self) -> BTreeSet<StackId> {
+        let mut stacks = BTreeSet::new();
+        for process in self.processes() {
+            stacks.extend(process.peak.sites.iter().map(|site| site.id.stack));
+            stacks.extend(
+                process.sites.iter().flat_map(|(id, site)| [Some(id.stack), site.held.touched_by]).flatten(),
+            );
+        }
+        stacks
+    }
+}
+
+impl ProcessHistory {
+    fn new(latest: ProcessSnapshot) -> Self {
+        Self { latest, samples: Vec::new(), spacing_ms: 0, sites: BTreeMap::new(), peak: Peak::default() }
+    }
+
+    fn absorb(&mut self, latest: ProcessSnapshot, changed: Vec<SiteSnapshot>) {
+        if let [.., before, last] = &self.samples[..]
+            && last.time.0.saturating_sub(before.time.0) < self.spacing_ms
+        {
+            self.samples.pop();
+        }
+        let last_kept = self.samples.last().map(|sample| sample.time);
+        for SiteSnapshot { id, held } in changed {
+            let site = self.sites.entry(id).or_default();
+            site.burdens.pop_if(|(time, _)| Some(*time) > last_kept);
+            site.burdens.push((latest.time, held.burden()));
+            site.held = held;
+            if !site.is_memorable() {
+                self.sites.remove(&id);
+            }
+        }
+        self.latest = latest;
+        self.samples.push(self.sample());
+        self.update_peak();
+        if self.samples.len() > MAX_SAMPLES {
+            self.thin();
+        }
+    }
+
+    fn sample(&self) -> Sample {
+        let ProcessSnapshot { account, context, time, .. } = &self.latest;
+        let committed = (account.now.anonymous + account.now.shared + account.now.swap) as i64;
+        let free = (account.free_heap.as_ref().map_or(0, |free| free.resident + free.swapped)
+            + account.now.lazily_freed) as i64;
+        let hoarded: u64 = self.sites.values().map(|site| site.held.hoarded_page_cache()).sum();
+        let cgroup = context.cgroup.clone().unwrap_or_default();
+        // A group's shared memory is the process's doing only if it is alone there.
+        let first = self.samples.first().filter(|_| cgroup.is_exclusive);
+        let in_group =
+            first.map_or(i64::MIN, |first| cgroup.unmapped_shmem_bytes as i64 - first.cgroup_shmem as i64);
+        Sample {
+            time: *time,
+            growth: account.growth,
+            committed,
+            live: committed - free
+                + (account.copied_on_write + hoarded) as i64
+                + account.left_in_files.max(in_group),
+            free,
+            cgroup_shmem: cgroup.unmapped_shmem_bytes,
+            cgroup_kernel: cgroup.kernel_bytes,
+        }
+    }
+
+    fn update_peak(&mut self) {
+        let account = &self.latest.account;
+        // The kernel's high-water mark also covers the time before the trace.
+        let high_water = if account.now.peak > account.start.peak { account.now.peak } else { 0 };
+        self.peak.rss = self.peak.rss.max(account.now.rss()).max(high_water);
+        let size = |site: &SiteHistory| site.held.resident + site.held.swapped;
+        let held = self.sites.values().map(size).sum();
+        if held > self.peak.held {
+            let mut largest: Vec<_> = self.sites.iter().filter(|(_, site)| size(site) > 0).collect();
+            largest.sort_by_key(|(_, site)| std::cmp::Reverse(size(site)));
+            let sites = largest
+                .iter()
+                .take(PEAK_SITES)
+                .map(|(id, site)| SiteSnapshot { id: **id, held: site.held.clone() });
+            self.peak = Peak { rss: self.peak.rss, time: self.latest.time, held, sites: sites.collect() };
+        }
+    }
+
+    /// Widens the spacing so that about half of the samples are left. The first and the last stay.
+    fn thin(&mut self) {
+        let (first, last) = (self.samples[0].time, self.latest.time);
+        self.spacing_ms = (last.0.saturating_sub(first.0) / (MAX_SAMPLES as u64 / 2)).max(1);
+        let mut next = first.0;
+        let mut left = self.samples.len();
+        self.samples.retain(|sample| {
+            left -= 1;
+            let is_kept = sample.time.0 >= next || left == 0;
+            if is_kept {
+                next = sample.time.0 + self.spacing_ms;
+            }
+            is_kept
+        });
+        for site in self.sites.values_mut() {
+            let mut burdens: Vec<_> =
+                self.samples.iter().map(|sample| (sample.time, site.burden_at(sample.time))).collect();
+            burdens.dedup_by_key(|(_, burden)| *burden);
+            site.burdens = burdens;
+        }
+        self.sites.retain(|_, site| site.is_memorable());
+    }
+}
+
+impl SiteHistory {
+    pub fn is_held(&self) -> bool {
+        self.held.count > 0 || self.held.retained > 0
+    }
+
+    fn is_memorable(&self) -> bool {
+        self.is_held() || self.burdens.iter().any(|(_, burden)| *burden >= MEMORABLE_BYTES)
+    }
+
+    pub fn burden_at(&self, time: Time) -> u64 {
+        self.burdens[..self.burdens.partition_point(|(since, _)| *since <= time)]
+            .last()
+            .map_or(0, |(_, burden)| *burden)
+    }
+}
+
+/// Stores a map as a list of pairs, since JSON's keys are strings.
+mod pairs {
+    use std::collections::BTreeMap;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<K: Serialize, V: Serialize, S: Serializer>(
+        map: &BTreeMap<K, V>,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        to.collect_seq(map)
+    }
+
+    pub fn deserialize<'de, K, V, D>(from: D) -> Result<BTreeMap<K, V>, D::Error>
+    where
+        K: Deserialize<'de> + Ord,
+        V: Deserialize<'de>,
+        D: Deserializer<'de>,
+    {
+        Ok(Vec::deserialize(from)?.into_iter().collect())
+    }
+}

@@ -1,0 +1,152 @@
+//! From snapshots to a report: trends, verdicts, findings and advice. There is no I/O here, so a live trace and a
+//! recording give the same answer.
+
+mod advice;
+mod findings;
+mod history;
+mod report;
+mod sites;
+mod suppressions;
+#[cfg(test)]
+pub mod tests;
+mod trend;
+mod verdict;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use findings::{is_runtime, is_users_code};
+pub use history::History;
+pub use report::*;
+pub use suppressions::Suppressions;
+
+use crate::ids::{StackId, Tid};
+use crate::ledger::{Ending, HeapProbes, Losses, Memory};
+use crate::stacks::NamedStack;
+use history::ProcessHistory;
+
+pub type Names = BTreeMap<StackId, NamedStack>;
+
+/// What is known of a trace from its start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct About {
+    pub host: String,
+    pub mode: String,
+    /// Seconds since 1970.
+    pub started_at: u64,
+}
+
+/// Everything that a report is made from. `names` covers the stacks that `history` mentions.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Trace {
+    pub about: About,
+    pub history: History,
+    pub names: Names,
+}
+
+/// One report on one or more traces.
+pub fn report(traces: &[&Trace], suppressions: &Suppressions) -> Report {
+    let mut report = Report { schema: SCHEMA, ..Report::default() };
+    for trace in traces {
+        let History { time, losses, forgotten, .. } = &trace.history;
+        let mut processes: Vec<_> =
+            trace.history.processes().map(|found| process(trace, found, suppressions)).collect();
+        verdict::forecast(&mut processes);
+        report.processes.append(&mut processes);
+        report.mode.clone_from(&trace.about.mode);
+        report.duration_s = report.duration_s.max(time.seconds());
+        report.quality.lost.add(losses);
+        report.quality.omitted_processes += forgotten;
+    }
+    report.quality.lost_events = report.quality.lost.total();
+    for site in report.processes.iter().flat_map(|process| &process.sites).filter(|site| site.truncated) {
+        report.quality.truncated_stacks += 1;
+        report.quality.truncated_bytes += site.retained_bytes;
+    }
+    let suspicion = |process: &ProcessReport| {
+        let held: u64 = process.sites.iter().map(|site| site.resident_bytes).sum();
+        (process.verdict, -process.growth_bytes_per_s, std::cmp::Reverse(held))
+    };
+    report.processes.sort_by_cached_key(suspicion);
+    report
+}
+
+fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions) -> ProcessReport {
+    let (latest, losses): (_, &Losses) = (&history.latest, &trace.history.losses);
+    let account = &latest.account;
+    let assessed = sites::assess(history, &trace.names, suppressions);
+    let judgement = verdict::judge(history, &assessed, losses);
+    let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);
+    let (ended, exit_code, signal) = match latest.ended {
+        None => (None, None, None),
+        Some(Ending::Exit(code)) => (Some(Ended::Exit), Some(code), None),
+        Some(Ending::Unknown) => (Some(Ended::Exit), None, None),
+        Some(Ending::Signal(signal)) => (Some(Ended::Signal), None, Some(signal)),
+        Some(Ending::OomKill) => (Some(Ended::OomKill), None, Some(libc::SIGKILL as u8)),
+    };
+    let mut report = ProcessReport {
+        host: trace.about.host.clone(),
+        pid: latest.id.pid,
+        comm: latest.name.clone(),
+        labels: BTreeMap::new(),
+        verdict: judgement.verdict,
+        reason: judgement.reason,
+        growth_bytes_per_s: judgement.rate as i64,
+        seconds_to_limit: None,
+        duration_s: latest.time.seconds() - latest.started.seconds(),
+        rss_start_bytes: account.start.rss(),
+        rss_end_bytes: account.now.rss(),
+        growth: account.growth,
+        before_trace: account.before,
+        outside_rss: OutsideRss {
+            swap_growth_bytes: account.now.swap as i64 - account.start.swap as i64,
+            copied_on_write_bytes: account.copied_on_write,
+            memory_files_growth_bytes: account.left_in_files,
+        },
+        free_heap: account.free_heap.as_ref().map(|free| FreeHeapReport {
+            resident_bytes: free.resident,
+            pinned_bytes: free.pinned.min(free.resident),
+            arena_bytes: free.arenas.clone(),
+        }),
+        cgroup: latest.context.cgroup.clone(),
+        machine: Machine {
+            memory_bytes: latest.context.machine_bytes,
+            available_bytes: latest.context.machine_available_bytes,
+        },
+        ended,
+        exit_code,
+        signal,
+        peak: sites::peak(history, &trace.names),
+        allocator: match &latest.heap_probes {
+            HeapProbes::On { allocator, .. } => Some(allocator.clone()),
+            _ => None,
+        },
+        advice: None,
+        notes: Vec::new(),
+        threads: threads(&sites),
+        findings: findings::group(&sites),
+        sites,
+    };
+    report.advice = advice::advice(&report, latest);
+    report.notes = advice::notes(&report, history);
+    report
+}
+
+fn threads(sites: &[Site]) -> Vec<Thread> {
+    let mut threads: BTreeMap<Tid, Thread> = BTreeMap::new();
+    for (site, share) in sites.iter().flat_map(|site| site.threads.iter().map(move |share| (site, share))) {
+        let thread = threads.entry(share.tid).or_insert_with(|| Thread {
+            tid: share.tid,
+            name: share.name.clone(),
+            retained_bytes: 0,
+            heap_bytes: 0,
+        });
+        thread.retained_bytes += share.retained_bytes;
+        thread.heap_bytes += if site.memory == Memory::Blocks { share.retained_bytes } else { 0 };
+    }
+    let mut threads: Vec<Thread> = threads.into_values().collect();
+    threads.sort_by_key(|thread| std::cmp::Reverse(thread.retained_bytes));
+    threads
+}

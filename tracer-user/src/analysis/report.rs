@@ -1,0 +1,209 @@
+//! The report. Serialized, these types are the JSON output, whose fields are a promise to users.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::ids::{Pid, Tid};
+use crate::ledger::{Breakdown, Cgroup, Losses, Memory};
+use crate::stacks::Frame;
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Report {
+    pub schema: u32,
+    pub mode: String,
+    pub duration_s: f64,
+    pub quality: Quality,
+    /// The likeliest cause first.
+    pub processes: Vec<ProcessReport>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Quality {
+    pub lost_events: u64,
+    pub lost: Losses,
+    /// Sites whose stacks stop short of the thread's first frame, and what they retain.
+    pub truncated_stacks: u64,
+    pub truncated_bytes: u64,
+    /// Small processes that ended, and were dropped to bound the report.
+    pub omitted_processes: u64,
+}
+
+/// In order of suspicion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Leak,
+    AllocatorRetention,
+    Plateau,
+    Inconclusive,
+    Stable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ended {
+    Exit,
+    Signal,
+    OomKill,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProcessReport {
+    pub host: String,
+    pub pid: Pid,
+    pub comm: String,
+    pub labels: BTreeMap<String, String>,
+    pub verdict: Verdict,
+    /// The evidence, or for `inconclusive`, what would settle it.
+    pub reason: String,
+    pub growth_bytes_per_s: i64,
+    pub seconds_to_limit: Option<f64>,
+    pub duration_s: f64,
+    pub rss_start_bytes: u64,
+    pub rss_end_bytes: u64,
+    pub growth: Breakdown,
+    pub before_trace: Breakdown,
+    pub outside_rss: OutsideRss,
+    pub free_heap: Option<FreeHeapReport>,
+    pub cgroup: Option<Cgroup>,
+    pub machine: Machine,
+    pub ended: Option<Ended>,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+    pub peak: Peak,
+    /// The modules whose allocator calls were traced.
+    pub allocator: Option<String>,
+    pub advice: Option<String>,
+    /// What the figures leave out.
+    pub notes: Vec<String>,
+    pub threads: Vec<Thread>,
+    pub findings: Vec<Finding>,
+    /// The likeliest cause first.
+    pub sites: Vec<Site>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct OutsideRss {
+    pub swap_growth_bytes: i64,
+    pub copied_on_write_bytes: u64,
+    pub memory_files_growth_bytes: i64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FreeHeapReport {
+    pub resident_bytes: u64,
+    pub pinned_bytes: u64,
+    /// The main arena first.
+    pub arena_bytes: Vec<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Machine {
+    pub memory_bytes: u64,
+    pub available_bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Peak {
+    pub rss_bytes: u64,
+    /// When the sites held the most, and the largest of them then.
+    pub at_s: f64,
+    pub sites: Vec<PeakSite>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PeakSite {
+    pub kind: Kind,
+    pub retained_bytes: u64,
+    pub resident_bytes: u64,
+    pub frame: Option<Arc<Frame>>,
+    pub stack: Vec<Arc<Frame>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Thread {
+    pub tid: Tid,
+    pub name: String,
+    pub retained_bytes: u64,
+    /// The part of that in heap blocks.
+    pub heap_bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ThreadShare {
+    pub tid: Tid,
+    pub name: String,
+    pub retained_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Heap,
+    Mapping,
+    Pages,
+}
+
+impl From<Memory> for Kind {
+    fn from(memory: Memory) -> Self {
+        match memory {
+            Memory::Blocks => Self::Heap,
+            Memory::Mappings | Memory::MemoryFiles => Self::Mapping,
+            Memory::TouchedPages | Memory::HeapPages | Memory::CopiedPages => Self::Pages,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shape {
+    Growing,
+    Plateau,
+    /// It rises and falls.
+    Cyclic,
+    Flat,
+    Unclear,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Site {
+    pub kind: Kind,
+    pub memory: Memory,
+    pub retained_bytes: u64,
+    pub resident_bytes: u64,
+    pub swapped_bytes: u64,
+    pub count: u64,
+    /// Blocks that the site allocated during the trace, freed ones included.
+    pub allocations: u64,
+    pub growth_bytes_per_s: i64,
+    pub trend: Shape,
+    pub estimated: bool,
+    /// The part of `retained_bytes` that took the place of older blocks of the same size.
+    pub replacing_bytes: u64,
+    /// Free resident heap that lies under the site's blocks.
+    pub pins_bytes: u64,
+    pub suppressed: bool,
+    pub truncated: bool,
+    pub threads: Vec<ThreadShare>,
+    /// Innermost first.
+    pub stack: Vec<Arc<Frame>>,
+    /// For a mapping, the stack that first touched the most of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub touched_by: Option<Vec<Arc<Frame>>>,
+}
+
+/// Sites with one cause.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    /// The innermost frame of the user's own code.
+    pub frame: Option<Arc<Frame>>,
+    pub retained_bytes: u64,
+    pub resident_bytes: u64,
+    pub growth_bytes_per_s: i64,
+    /// Positions in `sites`.
+    pub sites: Vec<usize>,
+}

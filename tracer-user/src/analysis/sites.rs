@@ -1,0 +1,153 @@
+//! Gives each site a trend, and ranks the sites of a process.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::history::{ProcessHistory, Sample};
+use super::trend::{self, Point, Trend};
+use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
+use crate::ids::{StackId, Tid};
+use crate::ledger::{Held, Memory, ProcessSnapshot};
+use crate::stacks::NamedStack;
+
+/// A site's figures are exact, so little of it is noise.
+const NOISE: f64 = 64.0 * 1024.0;
+/// Growth that puts a site first even in a process that does not leak.
+const NOTABLE_RISE: f64 = 1024.0 * 1024.0;
+
+static UNKNOWN: NamedStack = NamedStack { frames: Vec::new(), is_cut: true };
+
+pub struct Assessed<'a> {
+    pub memory: Memory,
+    stack: &'a NamedStack,
+    pub held: Held,
+    /// At each of the judged samples. It is kept only for a suppressed site.
+    pub burdens: Vec<f64>,
+    pub trend: Trend,
+    pub is_suppressed: bool,
+}
+
+fn named(names: &Names, id: StackId) -> &NamedStack {
+    names.get(&id).unwrap_or(&UNKNOWN)
+}
+
+/// The samples on which trends are judged. The one at a process's end is partly inferred, and is left out.
+pub fn judged_samples(history: &ProcessHistory) -> &[Sample] {
+    let count = history.samples.len().saturating_sub(usize::from(history.latest.ended.is_some()));
+    &history.samples[..count]
+}
+
+pub fn series(samples: &[Sample], values: impl IntoIterator<Item = f64>) -> Vec<Point> {
+    samples.iter().map(|sample| sample.time.seconds()).zip(values).collect()
+}
+
+/// Stacks that differ only in their addresses, as after unrolling, become one site.
+pub fn assess<'a>(
+    history: &ProcessHistory,
+    names: &'a Names,
+    suppressions: &Suppressions,
+) -> Vec<Assessed<'a>> {
+    let samples = judged_samples(history);
+    let mut merged: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (id, site) in &history.sites {
+        merged.entry((id.memory, named(names, id.stack))).or_default().push(site);
+    }
+    let assess = |((memory, stack), parts): ((Memory, &'a NamedStack), Vec<&super::history::SiteHistory>)| {
+        let mut held = Held::default();
+        parts.iter().for_each(|part| held.add(&part.held));
+        let burden = |sample: &Sample| parts.iter().map(|part| part.burden_at(sample.time) as f64).sum();
+        let mut burdens: Vec<f64> = samples.iter().map(burden).collect();
+        let mut trend = trend::classify(&series(samples, burdens.iter().copied()), NOISE);
+        if trend.shape == Shape::Cyclic {
+            trend = trend_of_survivors(&held, history).filter(Trend::is_growing).unwrap_or(trend);
+        }
+        let is_suppressed = suppressions.matches(stack);
+        if !is_suppressed {
+            burdens = Vec::new();
+        }
+        Assessed { memory, stack, held, burdens, trend, is_suppressed }
+    };
+    merged.into_iter().map(assess).collect()
+}
+
+/// Where one line makes large temporaries and leaks a few of them, the swings hide the leak. The ages of its
+/// blocks show it: there are survivors from every period, and not only from the latest.
+fn trend_of_survivors(held: &Held, history: &ProcessHistory) -> Option<Trend> {
+    let period = held.births.period_ms as f64 / 1e3;
+    let traced = history.latest.time.seconds() - history.latest.started.seconds();
+    // The youngest blocks have yet to prove that they survive.
+    let settled_periods = (period > 0.0).then(|| (traced * 0.75 / period).min(64.0) as usize)?;
+    let weight = held.burden() as f64 / held.retained.max(1) as f64;
+    let born_before = |count: usize| held.births.bytes.iter().take(count).sum::<u64>() as f64 * weight;
+    let points: Vec<Point> =
+        (0..=settled_periods).map(|count| (count as f64 * period, born_before(count))).collect();
+    let survives_from_the_start = born_before(settled_periods / 2) >= born_before(settled_periods) / 4.0;
+    survives_from_the_start.then(|| trend::classify(&points, NOISE))
+}
+
+/// Sustained growth comes first, and then what the site adds to the process. An untouched reservation adds nothing.
+pub fn rank(
+    mut sites: Vec<Assessed>,
+    verdict: Verdict,
+    latest: &ProcessSnapshot,
+    names: &Names,
+) -> Vec<Site> {
+    sites.retain(|site| site.held.count > 0 || site.held.retained > 0);
+    sites.sort_by_cached_key(|site| {
+        let pins = if verdict == Verdict::AllocatorRetention { site.held.pins } else { 0 };
+        let is_suspect =
+            site.trend.is_growing() && (verdict == Verdict::Leak || site.trend.rise >= NOTABLE_RISE);
+        let rate = if is_suspect { site.trend.rate as u64 } else { 0 };
+        let pins = if pins as f64 >= NOTABLE_RISE { pins } else { 0 };
+        (
+            site.is_suppressed,
+            Reverse((pins, rate, site.held.burden(), site.held.resident, site.held.retained)),
+        )
+    });
+    sites.into_iter().map(|site| describe(site, latest, names)).collect()
+}
+
+fn describe(site: Assessed, latest: &ProcessSnapshot, names: &Names) -> Site {
+    let mut bytes_by_thread: BTreeMap<Tid, u64> = BTreeMap::new();
+    site.held.threads.iter().for_each(|(tid, bytes)| *bytes_by_thread.entry(*tid).or_default() += bytes);
+    let share = |(tid, retained_bytes)| ThreadShare {
+        tid,
+        name: latest.threads.get(&tid).unwrap_or(&latest.name).clone(),
+        retained_bytes,
+    };
+    let mut threads: Vec<ThreadShare> = bytes_by_thread.into_iter().map(share).collect();
+    threads.sort_by_key(|thread| Reverse(thread.retained_bytes));
+    Site {
+        kind: site.memory.into(),
+        memory: site.memory,
+        retained_bytes: site.held.retained,
+        resident_bytes: site.held.resident,
+        swapped_bytes: site.held.swapped,
+        count: site.held.count,
+        allocations: site.held.allocations,
+        growth_bytes_per_s: site.trend.rate as i64,
+        trend: site.trend.shape,
+        estimated: false,
+        replacing_bytes: site.held.replacing,
+        pins_bytes: site.held.pins,
+        suppressed: site.is_suppressed,
+        truncated: site.stack.is_cut,
+        threads,
+        stack: site.stack.frames.clone(),
+        touched_by: site.held.touched_by.map(|id| named(names, id).frames.clone()),
+    }
+}
+
+pub fn peak(history: &ProcessHistory, names: &Names) -> Peak {
+    let sites = history.peak.sites.iter().map(|site| {
+        let stack = named(names, site.id.stack).frames.clone();
+        PeakSite {
+            kind: site.id.memory.into(),
+            retained_bytes: site.held.retained,
+            resident_bytes: site.held.resident,
+            frame: findings::headline(&stack).cloned(),
+            stack,
+        }
+    });
+    Peak { rss_bytes: history.peak.rss, at_s: history.peak.time.seconds(), sites: sites.collect() }
+}

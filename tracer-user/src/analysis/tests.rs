@@ -1,0 +1,181 @@
+//! Verdicts on made-up histories, and the means to make them up.
+
+use std::sync::Arc;
+
+use super::*;
+use crate::ids::{Pid, ProcessId};
+use crate::ledger::*;
+use crate::stacks::Frame;
+
+pub const MIB: u64 = 1 << 20;
+
+/// Innermost first, at lines 10, 11 and so on of one file.
+pub fn stack(functions: &[&str]) -> NamedStack {
+    let frame = |(function, line): (&&str, u32)| Frame {
+        function: (*function).into(),
+        file: Some("/src/app.c".into()),
+        line: Some(line),
+        module: Some("app".into()),
+        module_directory: Some("/src".into()),
+        inlined: false,
+    };
+    NamedStack { frames: functions.iter().zip(10..).map(frame).map(Arc::new).collect(), is_cut: false }
+}
+
+/// A process whose heap is its sites' bytes. Site `n` has stack `n + 1`.
+pub fn snapshot(ms: u64, site_bytes: &[u64]) -> Snapshot {
+    let site = |(index, &bytes): (usize, &u64)| SiteSnapshot {
+        id: SiteId { memory: Memory::Blocks, stack: StackId(index as u32 + 1) },
+        held: Held {
+            retained: bytes,
+            resident: bytes,
+            count: 1,
+            threads: vec![(Tid(7), bytes)],
+            ..Held::default()
+        },
+    };
+    let total: u64 = site_bytes.iter().sum();
+    let process = ProcessSnapshot {
+        id: ProcessId { pid: Pid(7), image: 1 },
+        name: "app".into(),
+        started: Time(0),
+        time: Time(ms),
+        ended: None,
+        heap_probes: HeapProbes::On { allocator: "libc.so.6".into(), late_us: 0 },
+        account: Account {
+            now: Counters { anonymous: total, ..Counters::default() },
+            growth: Breakdown { heap_live_bytes: total as i64, ..Breakdown::default() },
+            free_heap: Some(FreeHeap::default()),
+            ..Account::default()
+        },
+        context: Context { machine_bytes: 64 << 30, machine_available_bytes: 32 << 30, ..Context::default() },
+        threads: [(Tid(7), "app".into())].into(),
+        sites: site_bytes.iter().enumerate().filter(|(_, bytes)| **bytes > 0).map(site).collect(),
+    };
+    Snapshot { time: Time(ms), processes: vec![process], ..Snapshot::default() }
+}
+
+/// Thirty seconds of `at(seconds)`, which `adjust` may change.
+pub fn trace(at: impl Fn(f64) -> Vec<f64>, adjust: impl Fn(&mut Snapshot)) -> Trace {
+    let mut trace = Trace::default();
+    for ms in (0..=30_000).step_by(250) {
+        let bytes: Vec<u64> =
+            at(ms as f64 / 1e3).iter().map(|mebibytes| (mebibytes * MIB as f64) as u64).collect();
+        let mut snapshot = snapshot(ms, &bytes);
+        adjust(&mut snapshot);
+        trace.history.absorb(trace.history.news(snapshot));
+    }
+    trace.names = trace
+        .history
+        .stacks()
+        .into_iter()
+        .map(|id| (id, stack(&[&format!("site{}", id.0 - 1), "main"])))
+        .collect();
+    trace
+}
+
+fn judged(trace: &Trace) -> ProcessReport {
+    report(&[trace], &Suppressions::default()).processes.remove(0)
+}
+
+fn process(snapshot: &mut Snapshot) -> &mut ProcessSnapshot {
+    &mut snapshot.processes[0]
+}
+
+#[test]
+fn a_small_leak_ranks_above_a_large_single_allocation() {
+    let found = judged(&trace(|t| vec![if t > 1.0 { 900.0 } else { 0.0 }, t], |_| ()));
+    assert_eq!((found.verdict, found.sites[0].stack[0].function.as_str()), (Verdict::Leak, "site1"));
+    assert!(found.growth_bytes_per_s.abs_diff(MIB as i64) < MIB / 20);
+}
+
+#[test]
+fn a_leak_is_found_under_a_far_larger_sawtooth() {
+    let found = judged(&trace(|t| vec![(t / 4.0).fract() * 500.0, t], |_| ()));
+    assert_eq!((found.verdict, found.sites[0].stack[0].function.as_str()), (Verdict::Leak, "site1"));
+}
+
+#[test]
+fn the_ages_of_blocks_show_a_leak_that_the_swings_of_its_own_site_hide() {
+    let births = |snapshot: &mut Snapshot| {
+        for site in &mut process(snapshot).sites {
+            site.held.births = Births { period_ms: 2048, bytes: vec![2 * MIB; 15] };
+        }
+    };
+    let swings = |t: f64| (t / 4.0).fract() * 500.0;
+    assert_eq!(judged(&trace(|t| vec![swings(t) + t], births)).verdict, Verdict::Leak);
+    assert_eq!(judged(&trace(|t| vec![swings(t)], |_| ())).verdict, Verdict::Stable);
+}
+
+#[test]
+fn a_site_that_grows_while_the_total_does_not_is_no_leak() {
+    let found = judged(&trace(|t| vec![t], |snapshot| process(snapshot).account.now.anonymous = 100 * MIB));
+    assert_eq!(found.verdict, Verdict::Stable);
+}
+
+#[test]
+fn lost_frees_do_not_make_a_leak_but_do_not_hide_one_that_the_kernel_confirms() {
+    let lose = |snapshot: &mut Snapshot| snapshot.losses.releases = 5;
+    let only_by_probes = |snapshot: &mut Snapshot| {
+        lose(snapshot);
+        let account = &mut process(snapshot).account;
+        account.free_heap =
+            Some(FreeHeap { resident: 40 * MIB - account.now.anonymous, ..FreeHeap::default() });
+        account.now.anonymous = 40 * MIB;
+    };
+    assert_eq!(judged(&trace(|t| vec![t], only_by_probes)).verdict, Verdict::Inconclusive);
+    assert_eq!(judged(&trace(|t| vec![t], lose)).verdict, Verdict::Leak);
+}
+
+#[test]
+fn suppressed_growth_is_listed_last_and_is_no_leak() {
+    let mut suppressions = Suppressions::default();
+    suppressions.add("site0");
+    let found = report(&[&trace(|t| vec![t, 0.5], |_| ())], &suppressions).processes.remove(0);
+    assert_eq!((found.verdict, found.sites[1].suppressed, found.findings.len()), (Verdict::Stable, true, 1));
+}
+
+#[test]
+fn the_time_left_comes_from_the_cgroups_headroom() {
+    let limit = |snapshot: &mut Snapshot| {
+        let cgroup =
+            Cgroup { limit_bytes: Some(1 << 30), headroom_bytes: Some(600 * MIB), ..Cgroup::default() };
+        process(snapshot).context.cgroup = Some(cgroup);
+    };
+    let seconds = judged(&trace(|t| vec![2.0 * t], limit)).seconds_to_limit.unwrap();
+    assert!((seconds - 300.0).abs() < 3.0, "{seconds}");
+}
+
+#[test]
+fn a_collector_under_a_limit_gets_a_heap_size_hint_and_no_leak_verdict() {
+    let julia = |snapshot: &mut Snapshot| {
+        let process = process(snapshot);
+        process.context.runtime = Some("Julia".into());
+        process.context.cgroup = Some(Cgroup { limit_bytes: Some(4 << 30), ..Cgroup::default() });
+        process.account.growth =
+            Breakdown { anon_mapping_bytes: process.account.now.anonymous as i64, ..Breakdown::default() };
+    };
+    let found = judged(&trace(|t| vec![10.0 * t], julia));
+    assert_eq!(found.verdict, Verdict::Inconclusive);
+    assert!(found.advice.unwrap().contains("--heap-size-hint=3072M"));
+}
+
+#[test]
+fn memory_freed_on_the_way_out_shows_at_the_peak() {
+    let exit = |snapshot: &mut Snapshot| {
+        process(snapshot).ended = (snapshot.time.0 == 30_000).then_some(Ending::Exit(0))
+    };
+    let found = judged(&trace(|t| vec![if t < 29.6 { t } else { 0.0 }], exit));
+    assert_eq!((found.verdict, found.sites.len()), (Verdict::Inconclusive, 0));
+    assert_eq!((found.peak.sites[0].resident_bytes, found.peak.at_s), (59 * MIB / 2, 29.5));
+}
+
+#[test]
+fn stacks_through_one_line_are_one_finding() {
+    let mut trace = trace(|t| vec![t, 2.0 * t, 3.0 * t], |_| ());
+    trace.names.insert(StackId(1), stack(&["keep", "left"]));
+    trace.names.insert(StackId(2), stack(&["keep", "right"]));
+    let findings = judged(&trace).findings;
+    assert_eq!(findings.iter().map(|finding| finding.sites.len()).collect::<Vec<_>>(), [1, 2]);
+    assert_eq!(findings[1].retained_bytes, 90 * MIB);
+}

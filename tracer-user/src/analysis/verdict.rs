@@ -1,0 +1,229 @@
+//! Decides what kind of growth a process has. Its own totals decide, since sites see only what was allocated
+//! during the trace: a full cache that turns over has a site that grows, and a total that does not.
+
+use super::history::{ProcessHistory, Sample};
+use super::sites::{Assessed, judged_samples, series};
+use super::trend::{self, Point, Trend};
+use super::{ProcessReport, Shape, Verdict};
+use crate::ledger::{Ending, Losses};
+use crate::units::{Bytes, Seconds};
+
+const MIB: f64 = 1024.0 * 1024.0;
+/// The kernel's counters, stacks and thread caches move by about this much for no reason worth telling.
+const NOISE: f64 = MIB / 4.0;
+/// Less growth than this is a leak only if sites account for it, and never a plateau.
+const NOTABLE: f64 = MIB;
+/// Allocators keep a few megabytes by design.
+const NOTABLE_FREE: f64 = 8.0 * MIB;
+
+pub struct Judgement {
+    pub verdict: Verdict,
+    pub reason: String,
+    /// Bytes a second.
+    pub rate: f64,
+}
+
+fn judgement(verdict: Verdict, rate: f64, reason: impl Into<String>) -> Judgement {
+    Judgement { verdict, reason: reason.into(), rate }
+}
+
+pub fn judge(history: &ProcessHistory, sites: &[Assessed], losses: &Losses) -> Judgement {
+    let samples = judged_samples(history);
+    let suppressed = |index: usize| sites.iter().filter_map(|site| site.burdens.get(index)).sum::<f64>();
+    let live = series(
+        samples,
+        samples.iter().enumerate().map(|(index, sample)| sample.live as f64 - suppressed(index)),
+    );
+    let mut trend = trend::classify(&live, NOISE);
+
+    if history.latest.ended == Some(Ending::OomKill)
+        && trend.shape == Shape::Unclear
+        && is_steady_climb(&live)
+    {
+        return judgement(Verdict::Leak, trend.rate, "Live memory grew until the process was killed.");
+    }
+    if trend::is_too_short(&live) {
+        let remedy =
+            if history.latest.ended.is_some() { "give it more work" } else { "trace it for 30 s or more" };
+        return judgement(
+            Verdict::Inconclusive,
+            trend.rate,
+            format!("The trace is too short to show a trend; {remedy}."),
+        );
+    }
+    if let Some(judgement) = released_at_exit(history, &live) {
+        return judgement;
+    }
+    if let Some(judgement) = retention(history, samples, &live, &trend) {
+        return judgement;
+    }
+
+    let growing = || sites.iter().filter(|site| site.trend.is_growing() && !site.is_suppressed);
+    let sites_rise: f64 = growing().map(|site| site.trend.rise).sum();
+    // Swings in the total can hide a leak that its site shows plainly, but the troughs must rise with it.
+    if matches!(trend.shape, Shape::Cyclic | Shape::Unclear)
+        && sites_rise >= NOTABLE
+        && trend.rise >= sites_rise / 2.0
+    {
+        trend = Trend { shape: Shape::Growing, rate: growing().map(|site| site.trend.rate).sum(), ..trend };
+    }
+    let longer = Seconds(3.0 * live[live.len() - 1].0.max(10.0));
+    match trend.shape {
+        Shape::Growing if trend.rise >= NOTABLE || sites_rise >= trend.rise / 2.0 => {
+            match doubt(history, samples, losses) {
+                Some(reason) => judgement(Verdict::Inconclusive, trend.rate, reason),
+                None => judgement(Verdict::Leak, trend.rate, "Live memory keeps growing."),
+            }
+        }
+        Shape::Growing => judgement(
+            Verdict::Inconclusive,
+            trend.rate,
+            format!("Live memory grew a little; trace it for {longer} or more."),
+        ),
+        Shape::Unclear if trend.rise.max(trend.fall) >= NOTABLE => judgement(
+            Verdict::Inconclusive,
+            trend.rate,
+            format!(
+                "Live memory grew, and it is too early to tell whether that goes on; trace it for {longer} or more."
+            ),
+        ),
+        Shape::Plateau if trend.rise >= NOTABLE => judgement(
+            Verdict::Plateau,
+            0.0,
+            format!("Live memory grew by {}, and then stopped.", Bytes(trend.rise as u64)),
+        ),
+        Shape::Cyclic if trend.fall >= NOTABLE => {
+            let swing = Bytes(trend.fall as u64);
+            judgement(
+                Verdict::Stable,
+                0.0,
+                format!("Live memory rises and falls by about {swing}, and does not build up."),
+            )
+        }
+        _ if sites.iter().any(|site| site.is_suppressed) => {
+            judgement(Verdict::Stable, 0.0, "Apart from suppressed sites, live memory is not growing.")
+        }
+        _ => judgement(Verdict::Stable, 0.0, "Live memory is not growing."),
+    }
+}
+
+/// For a series too short to classify: it rose at several points, and no single rise was most of it.
+fn is_steady_climb(live: &[Point]) -> bool {
+    let rises = || live.windows(2).map(|pair| pair[1].1 - pair[0].1);
+    let total: f64 = rises().sum();
+    total >= NOTABLE && rises().all(|rise| (-NOISE..=total / 2.0).contains(&rise))
+}
+
+/// Many programs free everything as they exit, whether or not they would have grown for ever.
+fn released_at_exit(history: &ProcessHistory, live: &[Point]) -> Option<Judgement> {
+    matches!(history.latest.ended, Some(Ending::Exit(_))).then_some(())?;
+    let top = (0..live.len()).max_by(|a, b| live[*a].1.total_cmp(&live[*b].1))?;
+    let (climb, first, last) = (&live[..=top], history.samples.first()?, history.samples.last()?);
+    let is_at_the_end = live[top].0 - live[0].0 >= 0.8 * (last.time.seconds() - live[0].0);
+    let is_released = ((last.live - first.live) as f64) < (live[top].1 - live[0].1) / 2.0;
+    let trend = trend::classify(climb, NOISE);
+    (is_at_the_end && is_released && trend.rise >= NOTABLE).then_some(())?;
+    match trend.shape {
+        Shape::Growing => Some(judgement(
+            Verdict::Inconclusive,
+            trend.rate,
+            "Live memory grew until the process exited, and was freed then. If it should not grow with the work, the \
+             holders at the peak are the leak; a trace that stops before the exit will say so.",
+        )),
+        Shape::Plateau => {
+            Some(judgement(Verdict::Plateau, 0.0, "Live memory grew, stopped, and was freed at the exit."))
+        }
+        _ => None,
+    }
+}
+
+fn retention(
+    history: &ProcessHistory,
+    samples: &[Sample],
+    live: &[Point],
+    trend: &Trend,
+) -> Option<Judgement> {
+    let is_cyclic = trend.shape == Shape::Cyclic;
+    // What one cycle frees and the next takes again is in use.
+    let recent = &samples[if is_cyclic { samples.len() / 2 } else { samples.len() - 2 }..];
+    let free = recent.iter().map(|sample| sample.free).min()? as f64;
+    let least = if is_cyclic { NOTABLE_FREE.max(trend.fall) } else { NOTABLE_FREE };
+    let free_growth = free - samples[0].free as f64;
+    let live_growth = if is_cyclic { trend.rise } else { live[live.len() - 1].1 - live[0].1 };
+
+    let explains_growth = free_growth >= least && free_growth > live_growth;
+    // It may all have happened before the trace.
+    let explains_size = free >= 2.0 * least
+        && free >= history.latest.account.now.anonymous as f64 / 2.0
+        && !trend.is_growing()
+        && live_growth < least;
+    (explains_growth || explains_size).then(|| {
+        let committed = committed_trend(samples);
+        let rate = if committed.is_growing() { committed.rate } else { 0.0 };
+        let reason =
+            format!("{} has been freed, and the allocator has not given it back.", Bytes(free as u64));
+        judgement(Verdict::AllocatorRetention, rate, reason)
+    })
+}
+
+fn committed_trend(samples: &[Sample]) -> Trend {
+    trend::classify(&series(samples, samples.iter().map(|sample| sample.committed as f64)), NOISE)
+}
+
+/// Why steady growth may still be no leak.
+fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Option<String> {
+    let (first, last) = (samples.first()?, samples.last()?);
+    let is_most = |bytes: i64| 2 * bytes > last.live - first.live && bytes as f64 >= NOISE;
+    let is_from_probes =
+        !committed_trend(samples).is_growing() && !is_most(history.latest.account.left_in_files);
+    if losses.maybe_releases() > 0 && is_from_probes {
+        Some("Events were lost, and a lost free looks like a leak; trace it again with --mode pages.".into())
+    } else if is_most(last.growth.unexplained_bytes - first.growth.unexplained_bytes) {
+        Some(
+            "Memory keeps growing, but leakbpf cannot tell whether it is in use or has been freed to an allocator \
+             whose records it cannot read; check that allocator's own statistics."
+                .into(),
+        )
+    } else if let Some(runtime) = &history.latest.context.runtime
+        && is_most(last.growth.anon_mapping_bytes - first.growth.anon_mapping_bytes)
+    {
+        Some(format!(
+            "Memory that {runtime} manages keeps growing, and leakbpf cannot tell live objects there from dead ones; \
+             see whether it falls after a full collection."
+        ))
+    } else {
+        None
+    }
+}
+
+/// Works out when each growing process meets its limit. Those in one cgroup use up the same room.
+pub fn forecast(processes: &mut [ProcessReport]) {
+    let group =
+        |process: &ProcessReport| process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_path.clone());
+    let is_growing = |process: &ProcessReport| {
+        process.ended.is_none() && process.verdict < Verdict::Plateau && process.growth_bytes_per_s > 0
+    };
+    let rates: Vec<_> = processes
+        .iter()
+        .filter(|found| is_growing(found))
+        .map(|found| (group(found), found.growth_bytes_per_s))
+        .collect();
+    for process in
+        processes.iter_mut().filter(|process| is_growing(process) && process.machine.memory_bytes > 0)
+    {
+        let (room, rate): (u64, i64) = match process.room_in_cgroup() {
+            Some(room) => {
+                (room, rates.iter().filter(|(path, _)| *path == group(process)).map(|(_, rate)| rate).sum())
+            }
+            None => (process.machine.available_bytes, rates.iter().map(|(_, rate)| rate).sum()),
+        };
+        process.seconds_to_limit = Some(room as f64 / rate as f64);
+    }
+}
+
+impl ProcessReport {
+    /// The room under the cgroup's limit, if that is what the process meets before the machine's memory runs out.
+    pub fn room_in_cgroup(&self) -> Option<u64> {
+        self.cgroup.as_ref()?.headroom_bytes.filter(|room| *room <= self.machine.available_bytes)
+    }
+}

@@ -1,0 +1,20 @@
+//! Everything in the collector that depends on the CPU. The probes' share is `tracer_ebpf::arch`.
+
+pub mod cfi;
+pub mod prologue;
+
+pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
+
+/// The system call that return probes make the target issue, from Linux 6.11.
+pub const URETPROBE_SYSCALL: u32 = 335;
+
+/// Whether a thread that is stopped at a system call is setting its thread pointer. A dynamic loader does that
+/// once it has mapped the libraries, and before any of their code runs.
+pub fn sets_thread_pointer(registers: &libc::user_regs_struct) -> bool {
+    const ARCH_SET_FS: u64 = 0x1002;
+    registers.orig_rax == libc::SYS_arch_prctl as u64 && registers.rdi == ARCH_SET_FS
+}
+
+pub fn instruction_pointer(registers: &libc::user_regs_struct) -> u64 {
+    registers.rip
+}

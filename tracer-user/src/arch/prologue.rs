@@ -1,0 +1,169 @@
+//! Chooses the instruction of a function on which to put its probe.
+//!
+//! The kernel emulates pushes, direct branches and direct calls. Any other probed instruction it single-steps, at
+//! the price of a second trap. A later instruction serves as well as the entry if every call that matters reaches
+//! it exactly once, with its arguments and its stack pointer as they were.
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, OpKind,
+    Register,
+};
+
+const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
+const MAX_SKIPPED: usize = 16;
+
+/// What a probe must find intact.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    /// How many leading arguments it reads.
+    pub arguments: usize,
+    /// Calls whose first argument is null may pass it by.
+    pub ignores_null: bool,
+}
+
+/// The offset into `function`, which is the whole of its code, at which to probe.
+pub fn probe_offset(function: &[u8], needs: Needs) -> u64 {
+    let instructions: Vec<Instruction> =
+        Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
+    let mut fallback = 0;
+    let mut null_check = None;
+    for (index, instruction) in instructions.iter().enumerate().take(MAX_SKIPPED) {
+        if index > 0 && is_branch_target(&instructions, instruction.ip()) {
+            break;
+        }
+        if instruction.code() == Code::Endbr64 && index == 0 {
+            // Kernels that enforce branch targets need it to stay in place.
+            fallback = instruction.next_ip();
+        } else if needs.ignores_null && index > 0 && leaves_if_null(&instructions[index - 1], instruction) {
+            // Beyond it, calls with a null pointer cost no trap at all.
+            null_check = Some(instruction.ip());
+        } else if is_emulated(instruction) {
+            return instruction.ip();
+        } else if !is_harmless(instruction, needs) {
+            break;
+        }
+    }
+    null_check.unwrap_or(fallback)
+}
+
+fn is_emulated(instruction: &Instruction) -> bool {
+    // The kernel emulates only the plain encodings, and a prefix shows in the length.
+    match instruction.code() {
+        Code::Push_r64 => instruction.len() == if instruction.op0_register() >= Register::R8 { 2 } else { 1 },
+        Code::Jmp_rel8_64 => instruction.len() == 2,
+        Code::Jmp_rel32_64 | Code::Call_rel32_64 => instruction.len() == 5,
+        _ if instruction.is_jcc_short() => instruction.len() == 2,
+        _ => instruction.is_jcc_near() && instruction.len() == 6,
+    }
+}
+
+/// Whether it falls through, and leaves alone what the probe needs.
+fn is_harmless(instruction: &Instruction, needs: Needs) -> bool {
+    let is_needed = |register| register == Register::RSP || ARGUMENTS[..needs.arguments].contains(&register);
+    instruction.flow_control() == FlowControl::Next
+        && InstructionInfoFactory::new().info(instruction).used_registers().iter().all(|used| {
+            matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+                || !is_needed(used.register().full_register())
+        })
+}
+
+fn leaves_if_null(test: &Instruction, branch: &Instruction) -> bool {
+    test.code() == Code::Test_rm64_r64
+        && [test.op0_register(), test.op1_register()] == [ARGUMENTS[0]; 2]
+        && matches!(branch.code(), Code::Je_rel8_64 | Code::Je_rel32_64)
+}
+
+fn is_branch_target(instructions: &[Instruction], offset: u64) -> bool {
+    instructions.iter().any(|jump| jump.op0_kind() == OpKind::NearBranch64 && jump.near_branch64() == offset)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+    const PUSH_RBP: &[u8] = &[0x55];
+    const PUSH_R12: &[u8] = &[0x41, 0x54];
+    const TEST_RDI: &[u8] = &[0x48, 0x85, 0xff];
+    const TEST_RSI: &[u8] = &[0x48, 0x85, 0xf6];
+    const JE_FAR: &[u8] = &[0x0f, 0x84, 0x00, 0x01, 0x00, 0x00];
+    const JMP_FAR: &[u8] = &[0xe9, 0x00, 0x10, 0x00, 0x00];
+    const JMP_THROUGH_GOT: &[u8] = &[0xff, 0x25, 0x00, 0x10, 0x00, 0x00];
+    const SUB_RSP: &[u8] = &[0x48, 0x83, 0xec, 0x18];
+    const XOR_ESI: &[u8] = &[0x31, 0xf6];
+    const MOV_RAX_RDI: &[u8] = &[0x48, 0x89, 0xf8];
+    const MUL_RSI: &[u8] = &[0x48, 0xf7, 0xe6];
+    const RET: &[u8] = &[0xc3];
+
+    const FREE: Needs = Needs { arguments: 1, ignores_null: true };
+
+    fn reads(arguments: usize) -> Needs {
+        Needs { arguments, ignores_null: false }
+    }
+
+    fn choose(code: &[&[u8]], needs: Needs) -> u64 {
+        probe_offset(&code.concat(), needs)
+    }
+
+    #[test]
+    fn a_leading_push_is_the_site() {
+        assert_eq!(choose(&[PUSH_R12, PUSH_RBP, RET], reads(1)), 0);
+    }
+
+    #[test]
+    fn endbr64_is_skipped() {
+        assert_eq!(choose(&[ENDBR64, PUSH_RBP, RET], reads(1)), 4);
+        assert_eq!(choose(&[ENDBR64, TEST_RDI, JE_FAR, PUSH_RBP, RET], FREE), 13);
+    }
+
+    #[test]
+    fn only_free_is_probed_beyond_its_null_check() {
+        let code = [TEST_RDI, JE_FAR, PUSH_RBP, RET];
+        assert_eq!(choose(&code, FREE), 9);
+        assert_eq!(choose(&code, reads(2)), 3);
+        assert_eq!(choose(&[TEST_RSI, JE_FAR, PUSH_RBP, RET], FREE), 3);
+    }
+
+    #[test]
+    fn the_null_check_is_the_site_when_nothing_beyond_it_serves() {
+        assert_eq!(choose(&[TEST_RDI, JE_FAR, SUB_RSP, PUSH_RBP], FREE), 3);
+    }
+
+    #[test]
+    fn a_tail_jump_stub_is_probed_on_its_jump() {
+        assert_eq!(choose(&[JMP_FAR], reads(1)), 0);
+        assert_eq!(choose(&[ENDBR64, XOR_ESI, JMP_FAR], reads(1)), 6);
+    }
+
+    #[test]
+    fn it_falls_back_when_an_argument_changes() {
+        assert_eq!(choose(&[XOR_ESI, JMP_FAR], reads(2)), 0);
+        // `mul` writes rdx without naming it.
+        assert_eq!(choose(&[MOV_RAX_RDI, MUL_RSI, PUSH_RBP], reads(3)), 0);
+        assert_eq!(choose(&[MOV_RAX_RDI, MUL_RSI, PUSH_RBP], reads(2)), 6);
+    }
+
+    #[test]
+    fn it_falls_back_when_the_stack_pointer_moves() {
+        assert_eq!(choose(&[SUB_RSP, PUSH_RBP, RET], reads(1)), 0);
+        assert_eq!(choose(&[ENDBR64, SUB_RSP, PUSH_RBP, RET], reads(1)), 4);
+    }
+
+    #[test]
+    fn it_falls_back_when_control_leaves_first() {
+        assert_eq!(choose(&[MOV_RAX_RDI, JMP_THROUGH_GOT, PUSH_RBP], reads(1)), 0);
+        assert_eq!(choose(&[MOV_RAX_RDI, RET, PUSH_RBP], reads(1)), 0);
+    }
+
+    #[test]
+    fn it_falls_back_when_a_loop_would_hit_the_site_again() {
+        let back_to_push = &[0xeb, 0xfd];
+        assert_eq!(choose(&[MOV_RAX_RDI, PUSH_RBP, back_to_push], reads(1)), 0);
+    }
+
+    #[test]
+    fn it_falls_back_on_code_that_does_not_decode() {
+        assert_eq!(choose(&[], reads(1)), 0);
+        assert_eq!(choose(&[&[0x06], PUSH_RBP], reads(1)), 0);
+    }
+}

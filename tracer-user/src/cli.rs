@@ -1,0 +1,146 @@
+//! The command line. Its names are a promise to users.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+
+use crate::ids::Pid;
+use crate::output::{Format, Weight};
+use crate::units::parse_duration;
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo leakbpf --pid 4242 -d 30s              trace a running process for 30 s
+  sudo leakbpf -o flame.svg -- ./app input    run a command, and draw a flame graph
+  sudo leakbpf -p 4242 --record job.leakbpf   keep a recording until Ctrl-C
+  leakbpf report job.leakbpf                  read it later, without root
+
+Exit status: 0 done, 1 failed, 2 wrong usage, 3 leak found; a failing COMMAND's own status wins.";
+
+/// Finds which process, thread and call stack retains memory, or what the growth is if it is no leak.
+#[derive(Parser)]
+#[command(
+    version,
+    override_usage = "leakbpf [OPTIONS] --pid <N[,N...]>\n       leakbpf [OPTIONS] -- <COMMAND> [ARG]...\n       leakbpf report [OPTIONS] <FILE>...",
+    after_help = EXAMPLES,
+    arg_required_else_help = true,
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub verb: Option<Verb>,
+    #[command(flatten)]
+    pub trace: TraceOptions,
+}
+
+#[derive(Subcommand)]
+pub enum Verb {
+    /// Report from recordings, without root
+    Report(ReportOptions),
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("target").required(true).args(["pid", "command"])))]
+pub struct TraceOptions {
+    /// Trace running processes, with the children that they start from now on
+    #[arg(short, long, value_name = "N[,N...]", num_args = 1.., value_parser = parse_pids)]
+    pub pid: Vec<Pids>,
+
+    /// Start a command and trace it from its first instruction; under sudo it runs as you
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+
+    /// What to trace
+    #[arg(long, value_enum, default_value = "auto")]
+    pub mode: Mode,
+
+    /// Stop after this long [default: at Ctrl-C, SIGTERM or the last target's exit]
+    #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+
+    /// Also report this often while tracing
+    #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
+    pub interval: Option<Duration>,
+
+    /// Keep a recording, written as the trace runs
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+
+    /// Also look here for separate debug files (repeatable)
+    #[arg(long, value_name = "DIR")]
+    pub debug_dir: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub output: OutputOptions,
+}
+
+#[derive(Args)]
+pub struct ReportOptions {
+    /// Recordings, or folders of them
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub output: OutputOptions,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputOptions {
+    /// Write a report to this file (repeatable); .txt, .json, .folded or .svg picks the format
+    #[arg(short, long = "output", value_name = "FILE")]
+    pub outputs: Vec<PathBuf>,
+
+    /// The format on standard output, and of files with another extension [default: text]
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+
+    /// How many findings the text shows for each process
+    #[arg(short = 'T', long, value_name = "N", default_value = "10")]
+    pub top: usize,
+
+    /// What the widths in folded and SVG output stand for
+    #[arg(long, value_enum, default_value = "retained")]
+    pub weight: Weight,
+
+    /// Leave out of the verdict the stacks that match a pattern in this file (repeatable)
+    #[arg(long, value_name = "FILE")]
+    pub suppressions: Vec<PathBuf>,
+
+    /// Exit with status 3 when a verdict is `leak`
+    #[arg(long)]
+    pub fail_on_leak: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Mode {
+    /// The same as exact
+    Auto,
+    /// Every allocator call, system call and page fault, whatever it costs
+    Exact,
+    /// System calls and page faults only; no probe in the target's code
+    Pages,
+}
+
+impl Mode {
+    pub fn name(self) -> String {
+        self.to_possible_value().expect("no mode is hidden").get_name().to_owned()
+    }
+}
+
+#[derive(Clone)]
+pub struct Pids(pub Vec<Pid>);
+
+/// Commas or white space separate them, so that the output of pgrep or pidof will do.
+fn parse_pids(text: &str) -> Result<Pids, String> {
+    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
+    let pids: Option<Vec<Pid>> = words
+        .map(|word| word.parse::<i32>().ok().filter(|pid| *pid > 0).map(|pid| Pid(pid as u32)))
+        .collect();
+    pids.filter(|pids| !pids.is_empty())
+        .map(Pids)
+        .ok_or_else(|| "give a process id, such as ps or pgrep prints".into())
+}

@@ -1,0 +1,189 @@
+//! Joins the stages on one thread: records from the probes and readings of the host go into the ledger, and
+//! snapshots come out.
+
+mod code;
+mod heap;
+mod lessons;
+mod modules;
+mod records;
+mod rounds;
+mod syscalls;
+mod thread_stacks;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::host::{CensusTaker, Process, Root, limits};
+use crate::ids::{Pid, ProcessId, StackId};
+use crate::ledger::{Change, HeapProbes, Ledger, Snapshot, Start, Time};
+use crate::probes::{Drain, Probes, Record, monotonic_ns};
+use crate::stacks::{RawStack, StackTable};
+use code::{Code, NamedFile};
+use heap::Heap;
+use lessons::Lessons;
+use modules::Modules;
+use rounds::{Round, Schedule};
+use thread_stacks::ThreadStacks;
+
+/// A snapshot, with the stacks that it is the first to mention.
+pub struct Update {
+    pub snapshot: Snapshot,
+    pub stacks: Vec<(StackId, Arc<RawStack>)>,
+    /// How many records have been handled.
+    pub records: u64,
+}
+
+/// What the collector keeps for a live process, beside the ledger's entry.
+struct Tracked {
+    code: Code,
+    heap: Heap,
+    stacks: ThreadStacks,
+    census: CensusTaker,
+}
+
+pub struct Collector {
+    /// Before `probes`, which waits for these to be dropped.
+    processes: FxHashMap<ProcessId, Tracked>,
+    probes: Probes,
+    ledger: Ledger,
+    modules: Modules,
+    /// The files of programs whose exec record is yet to come.
+    programs: FxHashMap<ProcessId, NamedFile>,
+    lessons: Lessons,
+    stacks: StackTable,
+    sent_stacks: FxHashSet<StackId>,
+    /// Processes that records have named and that cannot be found.
+    strangers: FxHashSet<ProcessId>,
+    began_ns: u64,
+    records: u64,
+}
+
+impl Collector {
+    pub fn new(probes: Probes) -> Self {
+        Self {
+            processes: FxHashMap::default(),
+            probes,
+            ledger: Ledger::default(),
+            modules: Modules::default(),
+            programs: FxHashMap::default(),
+            lessons: Lessons::default(),
+            stacks: StackTable::new(),
+            sent_stacks: FxHashSet::default(),
+            strangers: FxHashSet::default(),
+            began_ns: monotonic_ns(),
+            records: 0,
+        }
+    }
+
+    fn time(&self, ns: u64) -> Time {
+        Time(ns.saturating_sub(self.began_ns) / 1_000_000)
+    }
+
+    /// Starts tracing a running process.
+    pub fn attach(&mut self, process: Process) -> Result<ProcessId> {
+        let mut tracked = self.inspect(process)?;
+        tracked.census.files.add_open_files(process);
+        // Before any event, so that nothing counts both as growth and as held from the start.
+        let census = tracked.census.take(process, &tracked.code.root, &[], false);
+        let mut census = census.context("it has already ended; choose a running process")?;
+        crate::host::read_contexts([(process, &mut census)].into_iter());
+        let id = self.probes.follow(process.pid)?;
+        self.admit(id, process.name(), Start::Attached, tracked);
+        self.ledger.apply(id, self.time(monotonic_ns()), Change::Census(Box::new(census)));
+        Ok(id)
+    }
+
+    /// Starts tracing a process that is held before its first instruction.
+    pub fn attach_new(&mut self, process: Process) -> Result<ProcessId> {
+        let tracked = self.inspect(process)?;
+        let id = self.probes.follow(process.pid)?;
+        self.admit(id, process.name(), Start::Executed { replacing: None }, tracked);
+        Ok(id)
+    }
+
+    fn inspect(&mut self, process: Process) -> Result<Tracked> {
+        let root = process
+            .root()
+            .map_err(|error| anyhow::anyhow!("cannot open its root: {}", crate::os_reason(&error)))?;
+        let mut tracked = Tracked::new(Code::new(process.pid, Arc::new(root)));
+        tracked.code.reread(&mut self.modules);
+        tracked.census.allocator_inode = tracked.code.sole_allocator_inode();
+        Ok(tracked)
+    }
+
+    fn admit(&mut self, id: ProcessId, name: String, start: Start, tracked: Tracked) {
+        self.ledger.start(id, self.time(monotonic_ns()), name, start);
+        self.processes.insert(id, tracked);
+    }
+
+    /// Puts probes on the allocators that a process has mapped by now, and tells how that went.
+    pub fn probe_heap(&mut self, id: ProcessId) -> HeapProbes {
+        let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
+        tracked.code.reread(&mut self.modules);
+        self.update_heap(id, None)
+    }
+
+    /// `needed_ns` is when the process could first call its newest allocator, if that was during the trace.
+    fn update_heap(&mut self, id: ProcessId, needed_ns: Option<u64>) -> HeapProbes {
+        let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
+        tracked.census.allocator_inode = tracked.code.sole_allocator_inode();
+        let state = tracked.heap.update(&mut self.probes, id.pid, &tracked.code, needed_ns);
+        self.ledger.apply(id, self.time(monotonic_ns()), Change::HeapProbes(state.clone()));
+        state
+    }
+
+    /// Runs until `stop` is set or the last process has ended. The last update is the final state.
+    pub fn run(mut self, drain: &Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
+        limits::prefer_this_thread();
+        send(self.update(monotonic_ns()));
+        let mut schedule = Schedule::new();
+        let mut round: Option<Round> = None;
+        while let Some(mut batch) = drain.next() {
+            // A round's readings wait until every record from before them is in the ledger.
+            let mut close_round = |collector: &mut Self, round: &mut Option<Round>, reached_ns: u64| {
+                let Some(due) = round.take_if(|round| round.began_ns <= reached_ns) else { return false };
+                let is_last = due.is_last;
+                send(collector.close(due, &mut schedule));
+                is_last
+            };
+            for bytes in &mut batch {
+                let Some((header, record)) = Record::decode(&bytes) else { continue };
+                if close_round(&mut self, &mut round, header.time_ns) {
+                    return;
+                }
+                self.handle(header, record);
+            }
+            if close_round(&mut self, &mut round, batch.complete_until_ns.unwrap_or(0)) {
+                return;
+            }
+            let is_last = stop.load(Ordering::Relaxed) || self.processes.is_empty();
+            if round.is_none() && (is_last || schedule.is_due(|| self.ledger.is_surging())) {
+                round = Some(self.begin_round(is_last));
+            }
+        }
+    }
+
+    fn update(&mut self, at_ns: u64) -> Update {
+        self.ledger.set_losses(self.probes.losses());
+        let snapshot = self.ledger.snapshot(self.time(at_ns));
+        let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
+        let mentioned = sites.flat_map(|site| [Some(site.id.stack), site.held.touched_by]).flatten();
+        let stacks =
+            mentioned.filter(|id| self.sent_stacks.insert(*id)).map(|id| (id, self.stacks.get(id).clone()));
+        Update { stacks: stacks.collect(), snapshot, records: self.records }
+    }
+}
+
+impl Tracked {
+    fn new(code: Code) -> Self {
+        Self { code, heap: Heap::default(), stacks: ThreadStacks::default(), census: CensusTaker::default() }
+    }
+}
+
+/// A process's root directory, or else `inherited`.
+fn root_of(pid: Pid, inherited: Option<Arc<Root>>) -> Option<Arc<Root>> {
+    Root::of(pid).ok().map(Arc::new).or(inherited)
+}

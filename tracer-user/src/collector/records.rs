@@ -1,0 +1,180 @@
+//! Turns each record into what it means for the ledger.
+
+use tracer_ebpf::records::{Exec, Exit, Fork, Frames, Header, STACK_SENT, flag};
+
+use super::code::{Code, NamedFile};
+use super::thread_stacks::Resolved;
+use super::{Collector, Tracked, root_of, syscalls};
+use crate::host::Process;
+use crate::ids::{Address, PAGE_SIZE, Pid, ProcessId, Tid};
+use crate::ledger::{By, Change, Counters, Ending, Start};
+use crate::probes::Record;
+use crate::stacks;
+
+fn process_id(pid: u32, image: u32) -> ProcessId {
+    ProcessId { pid: Pid(pid), image }
+}
+
+impl Collector {
+    pub(super) fn handle(&mut self, header: Header, record: Record) {
+        self.records += 1;
+        let (id, tid, time) =
+            (process_id(header.pid, header.image), Tid(header.tid), self.time(header.time_ns));
+        let has = |flag| header.flags & flag != 0;
+        let Some(tracked) = self.processes.get_mut(&id) else {
+            return self.handle_newcomer(id, header, record);
+        };
+        let mut by = |stack| By { tid, stack: tracked.stacks.finish(&header, stack).0.id };
+        // glibc keeps flags in the low bits. Other allocators keep something else there.
+        let is_glibc = tracked.census.is_glibc();
+        let chunk_size = |word: u64| if is_glibc && word >> 40 == 0 { word & !15 } else { 0 };
+
+        let change = match record {
+            Record::Alloc(block) => {
+                Change::Allocated { address: Address(block.address), size: block.size, by: by(block.stack) }
+            }
+            Record::Free(block) => {
+                Change::Freed { address: Address(block.address), chunk_size: chunk_size(block.size_word) }
+            }
+            Record::ResizeBegin(block) => Change::ResizeBegan {
+                address: Address(block.address),
+                chunk_size: chunk_size(block.size_word),
+                tid,
+            },
+            Record::ResizeEnd(block) => {
+                Change::ResizeEnded { address: Address(block.address), size: block.size, by: by(block.stack) }
+            }
+            Record::Fault(fault) => Change::Faulted {
+                address: Address(fault.address),
+                is_write: has(flag::WRITE),
+                was_mapped: has(flag::PRESENT),
+                by: (!has(flag::IN_ALLOCATOR)).then(|| by(fault.stack)),
+            },
+            Record::Thread { name } => Change::ThreadNamed { tid, name },
+            Record::SyscallBegin(call) => Change::UnmapBegan { span: syscalls::released_span(&call), tid },
+            Record::SyscallEnd(call) => {
+                let allocators = tracked.code.allocators.len();
+                let apply = |change| self.ledger.apply(id, time, change);
+                syscalls::translate(&call, time, tracked, &mut self.modules, apply);
+                if tracked.code.allocators.len() != allocators {
+                    self.update_heap(id, Some(header.time_ns));
+                }
+                return;
+            }
+            Record::StackPage { start, bytes } => {
+                return tracked.stacks.add_page(&header, Address(start), bytes);
+            }
+            Record::Frames(head, frames) => return self.handle_frames(id, &head, frames),
+            Record::File { inode, path } => {
+                return tracked
+                    .stacks
+                    .add_file(&header, NamedFile { path, inode, is_in_memory: has(flag::IN_MEMORY) });
+            }
+            Record::Exit(exit) => return self.handle_exit(id, &exit),
+            // The process was attached to by its pid as well.
+            Record::Fork(..) | Record::Exec(..) => return,
+        };
+        self.ledger.apply(id, time, change);
+    }
+
+    fn handle_frames(&mut self, id: ProcessId, head: &Frames, mut frames: Vec<u64>) {
+        let Some(Tracked { code, stacks, .. }) = self.processes.get_mut(&id) else { return };
+        let mut is_rooted = head.header.flags & flag::ROOTED != 0;
+        if head.stack == STACK_SENT {
+            is_rooted = stacks::unwind(head.resume, &stacks.take_memory(&head.header), &mut frames, |pc| {
+                self.lessons.rule(&mut self.probes, head.layout, pc, || code.rule(&mut self.modules, pc))
+            });
+        }
+        let resolved =
+            Resolved { id: self.stacks.intern(&code.map, &frames, !is_rooted), route: code.route(&frames) };
+        stacks.add_stack(head, resolved);
+    }
+
+    fn handle_newcomer(&mut self, id: ProcessId, header: Header, record: Record) {
+        match record {
+            Record::Fork(fork, name) => self.handle_fork(id, &fork, name),
+            Record::Exec(exec, name) => self.handle_exec(id, &exec, name),
+            // The program's file comes just ahead of its exec.
+            Record::File { inode, path } => {
+                self.programs.insert(id, NamedFile { path, inode, is_in_memory: false });
+            }
+            _ if self.strangers.contains(&id) => {}
+            _ if self.adopt(id).is_some() => self.handle(header, record),
+            _ => _ = self.strangers.insert(id),
+        }
+    }
+
+    /// Takes in a process whose fork or exec record was lost.
+    fn adopt(&mut self, id: ProcessId) -> Option<()> {
+        (self.probes.losses().process_events > 0).then_some(())?;
+        let process = Process::find(id.pid)?;
+        let tracked = self.inspect(process).ok()?;
+        if let Some(&former) = self.processes.keys().find(|known| known.pid == id.pid) {
+            self.end(former, crate::probes::monotonic_ns(), Ending::Unknown, None);
+        }
+        self.admit(id, process.name(), Start::Attached, tracked);
+        self.update_heap(id, None);
+        Some(())
+    }
+
+    fn handle_fork(&mut self, id: ProcessId, fork: &Fork, name: String) {
+        let parent_id = process_id(fork.parent_pid, fork.parent_image);
+        let Some(parent) = self.processes.get(&parent_id) else { return };
+        let tracked = Tracked { census: parent.census.forked(), ..Tracked::new(parent.code.forked(id.pid)) };
+        self.ledger.start(id, self.time(fork.header.time_ns), name, Start::Forked { parent: parent_id });
+        self.processes.insert(id, tracked);
+        self.update_heap(id, Some(fork.header.time_ns));
+    }
+
+    fn handle_exec(&mut self, id: ProcessId, exec: &Exec, name: String) {
+        let previous_id = process_id(exec.previous_pid, exec.previous_image);
+        let previous_code = self.processes.get(&previous_id).map(|previous| previous.code.clone());
+        let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
+            return;
+        };
+        let mut tracked = Tracked::new(Code::new(id.pid, root));
+
+        // After vfork the previous process is the parent, which lives on.
+        let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
+        if let Some(previous) = replacing.and_then(|previous| self.processes.remove(&previous))
+            && exec.header.flags & flag::NEW_LEADER == 0
+        {
+            tracked.heap = previous.heap.after_exec();
+        }
+        if let Some(program) = self.programs.remove(&id) {
+            tracked.code.add_program(&mut self.modules, &program, exec.code_start, exec.entry);
+        }
+        if let Some(previous) =
+            previous_code.filter(|_| tracked.code.allocators.is_empty() && !tracked.code.has_go)
+        {
+            tracked.heap.anticipate(&mut self.probes, id.pid, &previous.allocators);
+        }
+        self.ledger.start(id, self.time(exec.header.time_ns), name, Start::Executed { replacing });
+        self.processes.insert(id, tracked);
+        self.update_heap(id, Some(exec.header.time_ns));
+    }
+
+    fn handle_exit(&mut self, id: ProcessId, exit: &Exit) {
+        let status = exit.status as i32;
+        let ending = match libc::WTERMSIG(status) {
+            0 => Ending::Exit(libc::WEXITSTATUS(status) as u8),
+            libc::SIGKILL if exit.last.is_oom_victim != 0 => Ending::OomKill,
+            signal => Ending::Signal(signal as u8),
+        };
+        let [file, anonymous, swap, shared] = exit.last.counters.map(|pages| pages.max(0) as u64 * PAGE_SIZE);
+        let counters = Counters {
+            anonymous,
+            file,
+            shared,
+            swap,
+            peak: exit.last.peak_pages * PAGE_SIZE,
+            lazily_freed: 0,
+        };
+        self.end(id, exit.header.time_ns, ending, (exit.last.is_counted != 0).then_some(counters));
+    }
+
+    pub(super) fn end(&mut self, id: ProcessId, at_ns: u64, ending: Ending, counters: Option<Counters>) {
+        self.processes.remove(&id);
+        self.ledger.end(id, self.time(at_ns), ending, counters);
+    }
+}

@@ -1,0 +1,101 @@
+//! A round is a census of every process and then a snapshot. Rounds are spaced by what they cost.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use super::{Collector, Update};
+use crate::host::{self, Process};
+use crate::ids::ProcessId;
+use crate::ledger::{Census, Change, Ending};
+use crate::probes::monotonic_ns;
+
+/// A short trace needs many points for its trend, and a long one few.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const USUAL_PAUSE: Duration = Duration::from_secs(1);
+const ROUNDS_PER_TRACE: u32 = 48;
+/// A recording must be written at least every five seconds.
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+/// How many times its own length a round is followed by rest; less while a process is growing fast, since it may
+/// be killed before the next.
+const REST: u32 = 33;
+const REST_IN_SURGE: u32 = 8;
+
+pub struct Round {
+    pub began_ns: u64,
+    pub is_last: bool,
+    cost: Duration,
+    censuses: Vec<(ProcessId, Process, Census)>,
+    /// They ended, and no record has said so yet.
+    gone: Vec<ProcessId>,
+}
+
+pub struct Schedule {
+    began: Instant,
+    next: Instant,
+    next_in_surge: Instant,
+}
+
+impl Schedule {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { began: now, next: now + SHORTEST_PAUSE, next_in_surge: now }
+    }
+
+    pub fn is_due(&self, is_surging: impl FnOnce() -> bool) -> bool {
+        let now = Instant::now();
+        now >= self.next || (now >= self.next_in_surge && is_surging())
+    }
+
+    fn rest(&mut self, cost: Duration) {
+        let now = Instant::now();
+        let pause =
+            ((now - self.began) / ROUNDS_PER_TRACE).clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(cost * REST);
+        // At a fixed interval, a workload with nearly the same period would look like slow growth.
+        let jitter = 0.75 + (RandomState::new().hash_one(now) % 1024) as f64 / 2048.0;
+        self.next = now + pause.mul_f64(jitter).min(LONGEST_PAUSE).max(cost);
+        self.next_in_surge = now + (cost * REST_IN_SURGE).max(SHORTEST_PAUSE / 8);
+    }
+}
+
+impl Collector {
+    pub(super) fn begin_round(&mut self, is_last: bool) -> Round {
+        let (began, began_ns) = (Instant::now(), monotonic_ns());
+        let (mut censuses, mut gone) = (Vec::new(), Vec::new());
+        for (&id, tracked) in &mut self.processes {
+            match Process::find(id.pid) {
+                Some(process) => {
+                    let census = tracked.census.take(
+                        process,
+                        &tracked.code.root,
+                        &self.ledger.stale_spans(id),
+                        is_last,
+                    );
+                    let Some(mut census) = census else { continue };
+                    census.context.runtime =
+                        census.context.runtime.or(tracked.code.has_go.then(|| "Go".into()));
+                    censuses.push((id, process, census));
+                }
+                None if Process::has_ended(id.pid) => gone.push(id),
+                None => {}
+            }
+        }
+        host::read_contexts(censuses.iter_mut().map(|(_, process, census)| (*process, census)));
+        // The record of an exit comes before the process is seen to be gone, which may be after the round began.
+        let began_ns = if gone.is_empty() { began_ns } else { monotonic_ns() };
+        Round { began_ns, is_last, cost: began.elapsed(), censuses, gone }
+    }
+
+    pub(super) fn close(&mut self, round: Round, schedule: &mut Schedule) -> Update {
+        let began = Instant::now();
+        for (id, _, census) in round.censuses {
+            self.ledger.apply(id, self.time(round.began_ns), Change::Census(Box::new(census)));
+        }
+        for id in round.gone {
+            self.end(id, round.began_ns, Ending::Unknown, None);
+        }
+        self.lessons.forget();
+        let update = self.update(round.began_ns);
+        schedule.rest(round.cost + began.elapsed());
+        update
+    }
+}

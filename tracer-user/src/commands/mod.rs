@@ -1,0 +1,6 @@
+//! One file for each verb. They only wire the stages together.
+
+pub mod report;
+mod reporter;
+mod session;
+pub mod trace;

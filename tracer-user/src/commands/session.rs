@@ -1,0 +1,105 @@
+//! Takes in the collector's updates: keeps the history, names the stacks, and writes the recording.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::analysis::{About, Trace};
+use crate::collector::Update;
+use crate::ids::{Pid, StackId};
+use crate::output::file;
+use crate::recording::Recorder;
+use crate::stacks::{RawStack, Symbols};
+use crate::units::{Bytes, Count, Delta, Seconds};
+
+/// Updates come at least every four seconds, so the recording is never five behind.
+const FLUSH_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct Session {
+    trace: Trace,
+    unnamed: FxHashMap<StackId, Arc<RawStack>>,
+    symbols: Symbols,
+    recorder: Option<Recorder>,
+    next_flush: Instant,
+    is_failing_to_record: bool,
+    records: u64,
+}
+
+impl Session {
+    pub fn new(about: About, symbols: Symbols, recorder: Option<Recorder>) -> Self {
+        Self {
+            trace: Trace { about, ..Trace::default() },
+            unnamed: FxHashMap::default(),
+            symbols,
+            recorder,
+            next_flush: Instant::now(),
+            is_failing_to_record: false,
+            records: 0,
+        }
+    }
+
+    pub fn absorb(&mut self, update: Update) {
+        self.unnamed.extend(update.stacks);
+        self.records = update.records;
+        let news = self.trace.history.news(update.snapshot);
+        self.recorder.iter_mut().for_each(|recorder| recorder.add(&news));
+        self.trace.history.absorb(news);
+        if self.recorder.is_some() && Instant::now() >= self.next_flush {
+            self.next_flush = Instant::now() + FLUSH_PAUSE;
+            self.record(Recorder::flush);
+        }
+    }
+
+    /// A full disk does not stop the trace, and is told once.
+    fn record(&mut self, write: fn(&mut Recorder, &Trace) -> std::io::Result<()>) {
+        self.trace();
+        let Some(recorder) = &mut self.recorder else { return };
+        let outcome = write(recorder, &self.trace);
+        if let (Err(error), false) = (&outcome, self.is_failing_to_record) {
+            log::warn!("{}", file::cannot_write(recorder.path(), error));
+        }
+        self.is_failing_to_record = outcome.is_err();
+    }
+
+    /// Tells whether the recording, if there is one, is whole.
+    pub fn finish_recording(&mut self) -> bool {
+        self.record(Recorder::finish);
+        !self.is_failing_to_record
+    }
+
+    /// The trace so far, with names for its stacks.
+    pub fn trace(&mut self) -> &Trace {
+        for id in self.trace.history.stacks() {
+            if let Some(stack) = self.unnamed.remove(&id) {
+                self.trace.names.insert(id, self.symbols.name(&stack));
+            }
+        }
+        &self.trace
+    }
+
+    pub fn is_running(&self, pid: Pid) -> bool {
+        self.trace
+            .history
+            .processes()
+            .any(|process| process.latest.id.pid == pid && process.latest.ended.is_none())
+    }
+
+    pub fn status(&self, elapsed: Duration) -> String {
+        let history = &self.trace.history;
+        let live = || history.processes().filter(|process| process.latest.ended.is_none());
+        let rss: u64 = live().map(|process| process.latest.account.now.rss()).sum();
+        let at_start: u64 = live().map(|process| process.latest.account.start.rss()).sum();
+        let held = live().flat_map(|process| process.sites.values()).map(|site| site.held.resident).sum();
+        let lost = (history.losses.total() > 0).then(|| format!(", {} lost", history.losses.total()));
+        format!(
+            "{}: RSS {} ({}), {} held by new allocations, {}{}",
+            Seconds(elapsed.as_secs_f64().max(1.0)),
+            Bytes(rss),
+            Delta(rss as i64 - at_start as i64),
+            Bytes(held),
+            Count(self.records, "event"),
+            lost.unwrap_or_default()
+        )
+    }
+}

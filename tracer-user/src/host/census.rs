@@ -1,0 +1,212 @@
+//! Reads a process's memory state from outside. It traps nothing, but it takes the target's memory locks for
+//! moments, so each part has a bound.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use rangemap::RangeSet;
+
+use super::cgroup::Membership;
+use super::glibc::{self, MainArena, PageReader};
+use super::memory::Memory;
+use super::memory_files::{self, MemoryFiles};
+use super::{Fields, Mapping, Process, Root};
+use crate::ids::{Address, Span, intersection, length};
+use crate::ledger::{Arena, Backing, Census, Context, Counters, Mapper};
+
+/// How much address space one census scans, at about 2 ms for each resident GiB. A larger process is scanned in
+/// turns, and where it has changed.
+const SCAN_BYTES: u64 = 4 << 30;
+const LONGEST_WALK: Duration = Duration::from_millis(400);
+/// A walk of the arenas is followed by a rest this many times as long.
+const REST: u32 = 30;
+
+/// The starts of file names, and what they show.
+const GPU_DRIVERS: [&str; 7] =
+    ["nvidia", "libcuda.so", "kfd", "libamdhip64.so", "libhsa-runtime64.so", "libze_loader.so", "renderD"];
+const RUNTIMES: [(&str, &str); 3] = [("libjvm.so", "Java"), ("libjulia", "Julia"), ("libcoreclr.so", ".NET")];
+
+#[derive(Default)]
+pub struct CensusTaker {
+    memory: Option<Memory>,
+    pub files: MemoryFiles,
+    /// The inode of the file whose malloc serves the process, if only one could.
+    pub allocator_inode: Option<u64>,
+    /// Only then is the costly count of such pages worth reading.
+    pub frees_lazily: bool,
+    main_arena: Option<MainArena>,
+    next_walk: Option<Instant>,
+    /// Whether each shared file lives in memory, by inode.
+    in_memory: HashMap<u64, bool>,
+    scan_cursor: Address,
+    has_begun: bool,
+}
+
+impl CensusTaker {
+    /// For a forked child, whose allocator lies where its parent's does.
+    pub fn forked(&self) -> Self {
+        Self {
+            main_arena: self.main_arena,
+            frees_lazily: self.frees_lazily,
+            has_begun: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_glibc(&self) -> bool {
+        self.main_arena.is_some()
+    }
+
+    /// `stale` is where the process has been active. `is_last` has the arenas read whatever it costs.
+    pub fn take(&mut self, process: Process, root: &Root, stale: &[Span], is_last: bool) -> Option<Census> {
+        let memory = self.memory.take().or_else(|| Memory::open(process).ok())?;
+        let census = self.read(process, &memory, root, stale, is_last);
+        self.memory = Some(memory);
+        census
+    }
+
+    fn read(
+        &mut self,
+        process: Process,
+        memory: &Memory,
+        root: &Root,
+        stale: &[Span],
+        is_last: bool,
+    ) -> Option<Census> {
+        let mappings = process.mappings().ok()?;
+        let has_swap = self.counters(process, false)?.swap > 0;
+        let is_due = is_last || self.next_walk.is_none_or(|time| time <= Instant::now());
+        let arenas = is_due.then(|| self.walk_arenas(memory, &mappings, has_swap)).flatten();
+        let regions = self.classify(process, memory, &mappings);
+        let files = self.files.measure(process, root);
+        let scans = self.plan_scan(&mappings, stale).iter().map(|span| memory.scan(span)).collect();
+        let counters = self.counters(process, self.frees_lazily)?;
+        self.has_begun = true;
+
+        let names = || mappings.iter().filter_map(|mapping| mapping.path.file_name()?.to_str());
+        let context = Context {
+            gpu: names()
+                .find(|name| GPU_DRIVERS.iter().any(|start| name.starts_with(start)))
+                .map(str::to_owned),
+            runtime: names()
+                .find_map(|name| RUNTIMES.iter().find(|row| name.starts_with(row.0)))
+                .map(|row| row.1.to_owned()),
+            ..Context::default()
+        };
+        Some(Census { counters, mappings: regions, scans, arenas, files, context })
+    }
+
+    fn counters(&self, process: Process, with_lazily_freed: bool) -> Option<Counters> {
+        let status = process.status().ok()?;
+        let rollup = with_lazily_freed.then(|| Fields::read(process.path("smaps_rollup")).ok()).flatten();
+        Some(Counters {
+            anonymous: status.number("RssAnon")?,
+            file: status.number("RssFile")?,
+            shared: status.number("RssShmem")?,
+            swap: status.number("VmSwap").unwrap_or(0),
+            peak: status.number("VmHWM").unwrap_or(0),
+            lazily_freed: rollup.and_then(|rollup| rollup.number("LazyFree")).unwrap_or(0),
+        })
+    }
+
+    fn walk_arenas(&mut self, memory: &Memory, mappings: &[Mapping], has_swap: bool) -> Option<Vec<Arena>> {
+        let inode = self.allocator_inode?;
+        let began = Instant::now();
+        let is_first = self.main_arena.is_none();
+        if is_first {
+            let mut data = mappings.iter().filter(|mapping| mapping.inode == inode && mapping.is_writable);
+            self.main_arena =
+                data.find_map(|mapping| MainArena::find(&mut PageReader::new(memory, true), &mapping.span));
+        }
+        let walk = self
+            .main_arena
+            .and_then(|arena| arena.walk(&mut PageReader::new(memory, has_swap), began + LONGEST_WALK));
+        self.next_walk = Some(began + began.elapsed() * REST);
+        // A part of the free memory does as a starting point. Later it would look as if the rest had come into use.
+        walk.filter(|walk| walk.is_whole || is_first).map(|walk| walk.arenas)
+    }
+
+    fn classify(
+        &mut self,
+        process: Process,
+        memory: &Memory,
+        mappings: &[Mapping],
+    ) -> Vec<(Span, Backing, Mapper)> {
+        let code: HashSet<u64> =
+            mappings.iter().filter(|found| found.is_executable).map(|found| found.inode).collect();
+        let mut regions = Vec::with_capacity(mappings.len());
+        for mapping in mappings {
+            let backing = self.backing(process, mapping);
+            let mapper = match backing {
+                Backing::Anonymous if mapping.is_labelled("[heap]") => Mapper::Allocator,
+                Backing::File if code.contains(&mapping.inode) => Mapper::Image,
+                _ => Mapper::Older,
+            };
+            if !self.has_begun && self.is_glibc() && mapping.is_writable && mapping.is_labelled("") {
+                let blocks = glibc::mapped_blocks(&mut PageReader::new(memory, true), &mapping.span);
+                regions.extend((!blocks.is_empty()).then_some((blocks, backing, Mapper::OlderBlock)));
+            }
+            regions.push((mapping.span.clone(), backing, mapper));
+        }
+        regions
+    }
+
+    fn backing(&mut self, process: Process, mapping: &Mapping) -> Backing {
+        let Mapping { inode, ref span, .. } = *mapping;
+        if !mapping.is_shared {
+            return if inode == 0 || mapping.is_labelled("/dev/zero") {
+                Backing::Anonymous
+            } else {
+                Backing::File
+            };
+        }
+        let is_in_memory = self
+            .in_memory
+            .entry(inode)
+            .or_insert_with(|| memory_files::is_in_memory(&process.mapping_link(span)));
+        if *is_in_memory { Backing::Shared { inode } } else { Backing::File }
+    }
+
+    fn plan_scan(&mut self, mappings: &[Mapping], stale: &[Span]) -> RangeSet<Address> {
+        let is_scannable = |mapping: &&Mapping| mapping.is_accessible && !mapping.is_labelled("[vsyscall]");
+        let spans = || mappings.iter().filter(is_scannable).map(|mapping| &mapping.span);
+        let (ahead, behind) = (self.scan_cursor..Address(u64::MAX), Address(0)..self.scan_cursor);
+        let in_turn = spans()
+            .map(|span| intersection(span, &ahead))
+            .chain(spans().map(|span| intersection(span, &behind)));
+        let turn = first_bytes(in_turn, SCAN_BYTES);
+        self.scan_cursor = turn.last().map_or(Address(0), |span| span.end);
+        turn.into_iter().chain(first_bytes(stale.iter().cloned(), SCAN_BYTES)).collect()
+    }
+}
+
+fn first_bytes(spans: impl Iterator<Item = Span>, mut budget: u64) -> Vec<Span> {
+    let take = |span: Span| {
+        let taken = length(&span).min(budget);
+        budget -= taken;
+        span.start.span(taken)
+    };
+    spans.map(take).filter(|span| !span.is_empty()).collect()
+}
+
+/// Adds the machine's and the cgroups' figures to the censuses of one round. Each group is read once.
+pub fn read_contexts<'a>(censuses: impl Iterator<Item = (Process, &'a mut Census)>) {
+    let machine = Fields::read("/proc/meminfo").ok();
+    let machine = |name| machine.as_ref().and_then(|fields| fields.number(name)).unwrap_or(0);
+    let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (process, census) in censuses {
+        groups.entry(Membership::of(process)).or_default().push((process.pid, census));
+    }
+    for (group, members) in groups {
+        let pids: Vec<_> = members.iter().map(|(pid, _)| *pid).collect();
+        let mapped_shmem = members.iter().map(|(_, census)| census.counters.shared).sum();
+        let cgroup =
+            group.and_then(|group| group.read(&String::from_utf8_lossy(&mounts), &pids, mapped_shmem));
+        for (_, census) in members {
+            census.context.cgroup.clone_from(&cgroup);
+            census.context.machine_bytes = machine("MemTotal");
+            census.context.machine_available_bytes = machine("MemAvailable");
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! What the machine and its processes show from outside, and the tracer's own standing there.
+
+pub mod allocator;
+mod census;
+mod cgroup;
+mod glibc;
+mod launch;
+pub mod limits;
+mod maps;
+mod memory;
+mod memory_files;
+mod process;
+mod root;
+mod user;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+pub use census::{CensusTaker, read_contexts};
+pub use launch::Held;
+pub use maps::Mapping;
+pub use memory::own_vdso;
+pub use memory_files::Whereabouts;
+pub use process::{Fields, Process, with_inode};
+pub use root::Root;
+pub use user::InvokingUser;
+
+pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}
+
+pub fn name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}

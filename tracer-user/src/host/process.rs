@@ -1,0 +1,157 @@
+//! One process, as procfs shows it.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::maps::{self, Mapping};
+use super::root::{self, Root};
+use crate::ids::{Pid, Span, Tid};
+
+/// A process, reached through a thread that is alive: a main thread that has ended shows no memory.
+#[derive(Clone, Copy)]
+pub struct Process {
+    pub pid: Pid,
+    pub live_thread: Pid,
+}
+
+/// A file of `Name: value` lines, or of `name value` lines.
+pub struct Fields(String);
+
+impl Fields {
+    pub fn read(path: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
+    }
+
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix([':', ' '])).map(str::trim)
+    }
+
+    /// A number, in bytes if the file gives it in kB.
+    pub fn number(&self, name: &str) -> Option<u64> {
+        let text = self.text(name)?;
+        text.strip_suffix(" kB")
+            .map_or(text.parse().ok(), |kilobytes| Some(kilobytes.parse::<u64>().ok()? * 1024))
+    }
+}
+
+impl Process {
+    /// `None` once it has no memory left.
+    pub fn find(pid: Pid) -> Option<Self> {
+        let through = |live_thread| Self { pid, live_thread };
+        let has_memory = |process: &Self| process.status().is_ok_and(|status| status.text("VmRSS").is_some());
+        Some(through(pid))
+            .filter(has_memory)
+            .or_else(|| through(pid).thread_ids().into_iter().map(|tid| through(Pid(tid.0))).find(has_memory))
+    }
+
+    /// Whether every thread is past the point at which the probes report an exit.
+    pub fn has_ended(pid: Pid) -> bool {
+        let Ok(status) = (Self { pid, live_thread: pid }).status() else { return true };
+        status.text("State").is_some_and(|state| state.starts_with(['Z', 'X']))
+            && status.number("Threads") <= Some(1)
+    }
+
+    /// Like `find`, with the reason why a process cannot be traced.
+    pub fn for_tracing(pid: Pid) -> Result<Self> {
+        const KERNEL_THREAD: u64 = 0x0020_0000;
+        let named = Self { pid, live_thread: pid };
+        let Ok(status) = named.status() else {
+            bail!("there is no such process; find its pid with ps or pgrep")
+        };
+        if let Some(leader) = status.number("Tgid").filter(|leader| *leader != u64::from(pid.0)) {
+            bail!("it is a thread of process {leader}; use --pid {leader}");
+        }
+        ensure!(pid.0 != std::process::id(), "it is leakbpf itself; choose another process");
+        ensure!(
+            named.stat_field(9).unwrap_or(0) & KERNEL_THREAD == 0,
+            "it is a kernel thread, which has no user memory; choose a user process"
+        );
+        let process = Self::find(pid).context("it has already ended; choose a running process")?;
+        match process.program() {
+            Ok(program) => check_is_64_bit(program)?,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                bail!("inspecting it needs root; run leakbpf with sudo");
+            }
+            Err(_) => {}
+        }
+        Ok(process)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.live_thread).into()
+    }
+
+    pub fn status(&self) -> io::Result<Fields> {
+        Fields::read(self.path("status"))
+    }
+
+    /// A numeric field of `stat`, counted from one as proc(5) does.
+    fn stat_field(&self, number: usize) -> Option<u64> {
+        let stat = fs::read(self.path("stat")).ok()?;
+        let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+        str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
+    }
+
+    pub fn name(&self) -> String {
+        let name = fs::read(format!("/proc/{}/comm", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+    }
+
+    fn thread_ids(&self) -> Vec<Tid> {
+        let entries = fs::read_dir(self.path("task")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Tid).collect()
+    }
+
+    pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        Ok(maps::parse(&fs::read(self.path("maps"))?))
+    }
+
+    pub fn root(&self) -> io::Result<Root> {
+        Root::of(self.live_thread)
+    }
+
+    pub fn program(&self) -> io::Result<File> {
+        File::open(self.path("exe"))
+    }
+
+    /// Where the kernel mapped the dynamic loader, if the program has one.
+    pub fn loader_address(&self) -> Option<u64> {
+        let vector = fs::read(self.path("auxv")).ok()?;
+        let mut entries = vector.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
+        entries
+            .find(|[key, _]| *key == libc::AT_BASE)
+            .map(|[_, address]| address)
+            .filter(|address| *address != 0)
+    }
+
+    pub fn has_seccomp_filter(&self) -> bool {
+        self.status().is_ok_and(|status| status.number("Seccomp").is_some_and(|mode| mode != 0))
+    }
+
+    /// The very file that is mapped at exactly `span`, even if it has been deleted or is in another mount namespace.
+    pub fn mapped_file(&self, span: &Span, inode: u64) -> Option<File> {
+        with_inode(root::open_regular(&root::locate(&self.mapping_link(span)).ok()?), inode)
+    }
+
+    pub fn mapping_link(&self, span: &Span) -> PathBuf {
+        self.path(&format!("map_files/{:x}-{:x}", span.start.0, span.end.0))
+    }
+}
+
+/// Devices are not compared: overlayfs and btrfs show different ones in different places.
+pub fn with_inode(file: io::Result<File>, inode: u64) -> Option<File> {
+    file.ok().filter(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == inode))
+}
+
+pub fn check_is_64_bit(mut program: File) -> Result<()> {
+    let mut start = [0; 5];
+    ensure!(
+        program.read_exact(&mut start).is_err() || start != *b"\x7fELF\x01",
+        "it is a 32-bit program, and leakbpf traces only 64-bit ones; use a 64-bit build of it"
+    );
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! Opens files by the paths that a target uses for them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+
+use crate::ids::Pid;
+
+/// A process's root directory. It stays usable after the process has ended.
+pub struct Root(OwnedFd);
+
+impl Root {
+    pub fn of(pid: Pid) -> io::Result<Self> {
+        Ok(Self(locate(Path::new(&format!("/proc/{pid}/root")))?.into()))
+    }
+
+    pub fn own() -> io::Result<Self> {
+        Ok(Self(locate(Path::new("/"))?.into()))
+    }
+
+    /// Finds a file without opening it. Symbolic links and `..` cannot lead out of the root.
+    pub fn locate(&self, path: &Path) -> io::Result<File> {
+        let how = OpenHow::new()
+            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+        Ok(openat2(&self.0, path, how)?.into())
+    }
+
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        open_regular(&self.locate(path)?)
+    }
+}
+
+/// Finds a file in the tracer's own file system without opening it.
+pub fn locate(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+/// Opening a device or a FIFO can block or have effects, so the type is checked first.
+pub fn open_regular(located: &File) -> io::Result<File> {
+    if !located.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))
+}

@@ -1,0 +1,218 @@
+//! Which pages are resident, and who first touched them.
+//!
+//! Faults give the news at once but not all of it: one fault can bring 512 pages, and some pages come and go with
+//! none. Scans give the truth, late. A page that a scan finds new goes to the last site that touched its
+//! neighbourhood.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rangemap::RangeSet;
+
+use super::Scan;
+use super::origins::OriginId;
+use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
+use crate::ids::{Address, PAGE_SIZE, Span, intersection, length};
+
+/// The page came into use during the trace.
+pub const NEW: u8 = 1 << 6;
+/// The page was shared with a relative, and a write has copied it.
+pub const COPIED: u8 = 1 << 7;
+
+/// A chunk is as large as a huge page, and aligned like one.
+const CHUNK_PAGES: usize = 512;
+const CHUNK_BYTES: u64 = CHUNK_PAGES as u64 * PAGE_SIZE;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Page {
+    pub flags: u8,
+    pub origin: Option<OriginId>,
+}
+
+impl Page {
+    pub fn has(self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_private_resident(self) -> bool {
+        self.flags & (RESIDENT | FILE) == RESIDENT
+    }
+}
+
+struct Chunk {
+    flags: [u8; CHUNK_PAGES],
+    origins: Option<Box<[Option<OriginId>; CHUNK_PAGES]>>,
+    /// Who gets the pages in this range that turn up without a fault of their own.
+    heir: Option<(OriginId, Range<usize>)>,
+    is_stale: bool,
+}
+
+impl Chunk {
+    fn with_flags(flags: [u8; CHUNK_PAGES]) -> Box<Self> {
+        Box::new(Self { flags, origins: None, heir: None, is_stale: false })
+    }
+
+    fn get(&self, index: usize) -> Page {
+        Page { flags: self.flags[index], origin: self.origins.as_ref().and_then(|origins| origins[index]) }
+    }
+
+    fn set(&mut self, index: usize, page: Page) {
+        self.flags[index] = page.flags;
+        if page.origin.is_some() || self.origins.is_some() {
+            self.origins.get_or_insert_with(|| Box::new([None; CHUNK_PAGES]))[index] = page.origin;
+        }
+    }
+}
+
+fn chunk_start(address: Address) -> Address {
+    Address(address.0 & !(CHUNK_BYTES - 1))
+}
+
+fn index(address: Address) -> usize {
+    (address.0 / PAGE_SIZE) as usize % CHUNK_PAGES
+}
+
+/// The pages of the chunk at `start` that `span` reaches into.
+fn indexes(start: Address, span: &Span) -> Range<usize> {
+    let inside = intersection(span, &start.span(CHUNK_BYTES));
+    ((inside.start - start) / PAGE_SIZE) as usize..(inside.end - start).div_ceil(PAGE_SIZE) as usize
+}
+
+/// Bytes in RAM and in swap.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub resident: u64,
+    pub swapped: u64,
+}
+
+#[derive(Default)]
+pub struct Pages {
+    chunks: BTreeMap<Address, Box<Chunk>>,
+    /// Where an unmarked page is known to be absent. Elsewhere it may be from before the trace.
+    known: RangeSet<Address>,
+}
+
+impl Pages {
+    fn chunk(&mut self, address: Address) -> &mut Chunk {
+        self.chunks.entry(chunk_start(address)).or_insert_with(|| Chunk::with_flags([0; CHUNK_PAGES]))
+    }
+
+    pub fn get(&self, address: Address) -> Page {
+        self.chunks.get(&chunk_start(address)).map_or(Page::default(), |chunk| chunk.get(index(address)))
+    }
+
+    pub fn set(&mut self, address: Address, page: Page) {
+        let chunk = self.chunk(address);
+        chunk.set(index(address), page);
+        chunk.is_stale = true;
+    }
+
+    /// Gives `origin` the pages of `span` that turn up later without a fault.
+    pub fn bequeath(&mut self, span: &Span, origin: Option<OriginId>) {
+        for start in (chunk_start(span.start).0..span.end.0).step_by(CHUNK_BYTES as usize).map(Address) {
+            let chunk = self.chunk(start);
+            chunk.heir = origin.map(|origin| (origin, indexes(start, span)));
+            chunk.is_stale = true;
+        }
+    }
+
+    /// The part of `region` that shares a huge page with `address`.
+    pub fn neighbourhood(address: Address, region: &Span) -> Span {
+        intersection(region, &chunk_start(address).span(CHUNK_BYTES))
+    }
+
+    pub fn mark_known(&mut self, span: Span) {
+        self.known.insert(span);
+    }
+
+    /// The pages in use within `span`.
+    pub fn within(&self, span: Span) -> impl Iterator<Item = (Address, Page)> {
+        self.chunks.range(chunk_start(span.start)..span.end).flat_map(move |(&start, chunk)| {
+            let used = indexes(start, &span).filter(|&index| chunk.flags[index] != 0);
+            used.map(move |index| (start + index as u64 * PAGE_SIZE, chunk.get(index)))
+        })
+    }
+
+    /// Marks a span as absent, and gives the pages that were in use.
+    pub fn take(&mut self, span: &Span) -> Vec<(Address, Page)> {
+        let taken = self.within(span.clone()).collect();
+        let emptied = self.chunks.extract_if(chunk_start(span.start)..span.end, |&start, chunk| {
+            let cleared = indexes(start, span);
+            chunk.heir.take_if(|(_, range)| cleared.start <= range.start && range.end <= cleared.end);
+            cleared.for_each(|index| chunk.set(index, Page::default()));
+            chunk.heir.is_none() && chunk.flags == [0; CHUNK_PAGES]
+        });
+        emptied.for_each(drop);
+        self.mark_known(span.clone());
+        taken
+    }
+
+    /// How much of a span is in use, to the byte.
+    pub fn usage(&self, span: &Span) -> Usage {
+        let mut usage = Usage::default();
+        let mut add = |flags: u8, bytes| {
+            usage.resident += if flags & RESIDENT != 0 { bytes } else { 0 };
+            usage.swapped += if flags & SWAPPED != 0 { bytes } else { 0 };
+        };
+        if span.end <= span.start.page_start() + PAGE_SIZE {
+            add(self.get(span.start).flags, length(span));
+        } else {
+            for (start, page) in self.within(span.clone()) {
+                add(page.flags, length(&intersection(span, &start.span(PAGE_SIZE))));
+            }
+        }
+        usage
+    }
+
+    /// Takes a scan as the truth, and tells `older` of each page that turns out to be from before the trace.
+    pub fn absorb(&mut self, scan: &Scan, mut older: impl FnMut(Address, Page)) {
+        let span = scan.start.span(scan.pages.len() as u64 * PAGE_SIZE);
+        let unknown: Vec<Span> = self.known.gaps(&span).collect();
+        for start in (chunk_start(span.start).0..span.end.0).step_by(CHUNK_BYTES as usize).map(Address) {
+            let indexes = indexes(start, &span);
+            let first = ((start.max(span.start) - span.start) / PAGE_SIZE) as usize;
+            let found = &scan.pages[first..first + indexes.len()];
+            if !self.chunks.contains_key(&start) && found.iter().all(|flags| *flags == 0) {
+                continue;
+            }
+            let chunk = self.chunk(start);
+            chunk.is_stale = false;
+            for (index, &flags) in indexes.zip(found) {
+                let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
+                let page = match (before.flags, flags) {
+                    (_, 0) => Page::default(),
+                    (0, _) if unknown.iter().any(|span| span.contains(&address)) => {
+                        older(address, Page { flags, origin: None });
+                        Page { flags, origin: None }
+                    }
+                    (0, _) => {
+                        let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
+                        Page { flags: flags | NEW, origin: heir.map(|heir| heir.0) }
+                    }
+                    _ => Page { flags: flags | before.flags & (NEW | COPIED), ..before },
+                };
+                chunk.set(index, page);
+            }
+        }
+        if !span.is_empty() {
+            self.mark_known(span);
+        }
+    }
+
+    pub fn stale_spans(&self) -> Vec<Span> {
+        let stale = self.chunks.iter().filter(|(_, chunk)| chunk.is_stale);
+        stale.map(|(start, _)| start.span(CHUNK_BYTES)).collect::<RangeSet<_>>().into_iter().collect()
+    }
+
+    /// What a forked child starts with: its parent's private pages, shared until written.
+    pub fn inherited(&self) -> Self {
+        let inherit = |flags: u8| match flags & (RESIDENT | SWAPPED | FILE) {
+            RESIDENT => RESIDENT | COPY_ON_WRITE,
+            SWAPPED => SWAPPED,
+            _ => 0,
+        };
+        let chunks =
+            self.chunks.iter().map(|(start, chunk)| (*start, Chunk::with_flags(chunk.flags.map(inherit))));
+        Self { chunks: chunks.collect(), known: self.known.clone() }
+    }
+}

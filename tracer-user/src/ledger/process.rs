@@ -1,0 +1,268 @@
+//! Applies changes to one process's regions, blocks and pages.
+
+use rustc_hash::FxHashMap;
+
+use super::account::Books;
+use super::blocks::{Block, Blocks};
+use super::origins::Origins;
+use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
+use super::pages::{COPIED, NEW, Page, Pages};
+use super::regions::{Owner, Region, Regions};
+use super::survey::Survey;
+use super::{
+    Arena, Backing, By, Census, Change, Context, Counters, Ending, HeapProbes, Mapper, MemoryFile,
+    ProcessSnapshot, Time,
+};
+use crate::ids::{Address, PAGE_SIZE, ProcessId, Span, Tid, length};
+
+pub struct Process {
+    id: ProcessId,
+    name: String,
+    pub started: Time,
+    pub heap_probes: HeapProbes,
+    thread_names: FxHashMap<Tid, String>,
+    pub origins: Origins,
+    pub regions: Regions,
+    pub blocks: Blocks,
+    pub pages: Pages,
+    pub files: Vec<MemoryFile>,
+    /// A reading that no snapshot has used yet.
+    pub arenas: Option<Vec<Arena>>,
+    unmapping: FxHashMap<Tid, SetAside>,
+    books: Books,
+    context: Context,
+    mappings_made: u64,
+    /// Since the last snapshot.
+    touched_bytes: u64,
+}
+
+/// What a thread has passed to an `munmap` or `mremap` that has not returned.
+struct SetAside {
+    span: Span,
+    regions: Vec<(Span, Region)>,
+    pages: Vec<(Address, Page)>,
+}
+
+impl Process {
+    pub fn new(id: ProcessId, started: Time, name: String, is_empty: bool) -> Self {
+        let mut pages = Pages::default();
+        if is_empty {
+            pages.mark_known(Address(0)..Address(u64::MAX));
+        }
+        Self {
+            id,
+            name,
+            started,
+            heap_probes: HeapProbes::Off,
+            thread_names: FxHashMap::default(),
+            origins: Origins::default(),
+            regions: Regions::default(),
+            blocks: Blocks::new(),
+            pages,
+            files: Vec::new(),
+            arenas: None,
+            unmapping: FxHashMap::default(),
+            books: if is_empty { Books::of_empty_process() } else { Books::default() },
+            context: Context::default(),
+            mappings_made: 0,
+            touched_bytes: 0,
+        }
+    }
+
+    pub fn fork(&self, id: ProcessId, time: Time, name: String) -> Self {
+        let (regions, pages) = (self.regions.inherited(), self.pages.inherited());
+        let books = self.books.inherited(&regions, &pages);
+        Self { regions, pages, books, context: self.context.clone(), ..Self::new(id, time, name, false) }
+    }
+
+    pub fn apply(&mut self, time: Time, change: Change) {
+        match change {
+            Change::Allocated { address, size, by } => self.allocate(time, address, size, by),
+            Change::Freed { address, chunk_size } => self.blocks.free(address, chunk_size),
+            Change::ResizeBegan { address, chunk_size, tid } => {
+                self.blocks.begin_resize(tid, address, chunk_size)
+            }
+            Change::ResizeEnded { address, size, by } => {
+                self.blocks.end_resize(by.tid, address.0 == 0 && size != 0);
+                if address.0 != 0 {
+                    self.allocate(time, address, size, by);
+                }
+            }
+            Change::Mapped { span, backing, mapper } => {
+                self.clear(&span);
+                let owner = self.owner(time, mapper);
+                self.regions.insert(span, Region { owner, backing });
+            }
+            Change::Unmapped { span } => drop(self.clear(&span)),
+            Change::Detached { address } => drop(self.clear(&(address..self.regions.at(address).0.end))),
+            Change::UnmapBegan { span, tid } => {
+                let set_aside = self.set_aside(&span);
+                self.unmapping.insert(tid, set_aside);
+            }
+            Change::UnmapEnded { succeeded, tid } => match self.unmapping.remove(&tid) {
+                Some(old) if !succeeded => self.restore(old),
+                Some(old) if !old.span.is_empty() => self.blocks.forget_pages(old.span),
+                _ => {}
+            },
+            Change::Remapped { to, mapper, keeps_source, tid } => {
+                self.remap(time, to, mapper, keeps_source, tid)
+            }
+            Change::Faulted { address, is_write, was_mapped, by } => {
+                self.fault(address, is_write, was_mapped, by)
+            }
+            Change::Requested { span, by } => {
+                let origin = self.origins.id(by);
+                self.pages.bequeath(&span, Some(origin));
+                self.touched_bytes += length(&span);
+            }
+            Change::Discarded { span } if span.is_empty() => {}
+            Change::Discarded { span } => drop(self.pages.take(&span)),
+            Change::ThreadNamed { tid, name } => {
+                if tid.0 == self.id.pid.0 {
+                    self.name.clone_from(&name);
+                }
+                self.thread_names.insert(tid, name);
+            }
+            Change::HeapProbes(state) => self.heap_probes = state,
+            Change::Census(census) => self.absorb(time, *census),
+        }
+    }
+
+    fn allocate(&mut self, time: Time, address: Address, size: u64, by: By) {
+        let origin = self.origins.id(by);
+        self.origins.all[origin.index()].allocations += 1;
+        self.blocks.insert(address, Block::new(size, origin, time));
+    }
+
+    fn owner(&mut self, born: Time, mapper: Mapper) -> Owner {
+        match mapper {
+            Mapper::Caller(by) => {
+                self.mappings_made += 1;
+                Owner::Caller { origin: self.origins.id(by), serial: self.mappings_made, born }
+            }
+            Mapper::Allocator => Owner::Allocator,
+            Mapper::Image => Owner::Image,
+            Mapper::OlderBlock => Owner::OlderBlock,
+            Mapper::Older => Owner::Older,
+        }
+    }
+
+    fn set_aside(&mut self, span: &Span) -> SetAside {
+        let (regions, pages) = if span.is_empty() {
+            Default::default()
+        } else {
+            (self.regions.take(span), self.pages.take(span))
+        };
+        SetAside { span: span.clone(), regions, pages }
+    }
+
+    fn clear(&mut self, span: &Span) -> SetAside {
+        if !span.is_empty() {
+            self.blocks.forget_pages(span.clone());
+        }
+        self.set_aside(span)
+    }
+
+    fn restore(&mut self, old: SetAside) {
+        old.regions.into_iter().for_each(|(span, region)| self.regions.insert(span, region));
+        old.pages.into_iter().for_each(|(address, page)| self.pages.set(address, page));
+    }
+
+    /// Like `realloc`, the caller takes over the whole mapping, except for a part from before the trace.
+    fn remap(&mut self, time: Time, to: Span, mapper: Mapper, keeps_source: bool, tid: Tid) {
+        let old = self.unmapping.remove(&tid).unwrap_or_else(|| self.set_aside(&Span::default()));
+        let source = old.regions.first().map_or(Region::UNKNOWN, |(_, region)| *region);
+        let moved = |address: Address| to.start + (address - old.span.start);
+        if keeps_source {
+            old.regions.iter().for_each(|(span, region)| self.regions.insert(span.clone(), *region));
+        } else if !old.span.is_empty() {
+            self.blocks.forget_pages(old.span.clone());
+        }
+        self.clear(&to);
+        let owner = self.owner(time, mapper);
+        self.regions.insert(to.clone(), Region { owner, ..source });
+        if source.owner == Owner::Older && owner != Owner::Allocator {
+            self.regions.insert(to.start..moved(old.span.end).min(to.end), source);
+        }
+        for (address, page) in old.pages.iter().filter(|(address, _)| moved(*address) < to.end) {
+            self.pages.set(moved(*address), *page);
+        }
+    }
+
+    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, by: Option<By>) {
+        let (span, region) = self.regions.at(address);
+        let before = self.pages.get(address);
+        let flags = match region.backing {
+            _ if before.has(SWAPPED) => {
+                return self
+                    .pages
+                    .set(address, Page { flags: before.flags ^ (SWAPPED | RESIDENT), ..before });
+            }
+            _ if is_write && was_mapped && before.has(COPY_ON_WRITE) => RESIDENT | COPIED,
+            // Only the protection was in the way.
+            _ if was_mapped && (before.is_private_resident() || !is_write) => return,
+            // Reading untouched memory maps the kernel's page of zeros, which costs nothing.
+            Backing::Anonymous if !is_write => return,
+            Backing::Anonymous => RESIDENT | NEW,
+            Backing::File if is_write => RESIDENT | NEW,
+            Backing::File | Backing::Shared { .. } => RESIDENT | NEW | FILE,
+        };
+        let origin = by.map(|by| self.origins.id(by));
+        self.pages.set(address, Page { flags, origin });
+        self.pages.bequeath(&Pages::neighbourhood(address, &span), origin);
+        self.touched_bytes += PAGE_SIZE;
+    }
+
+    fn absorb(&mut self, time: Time, census: Census) {
+        for heap in census.arenas.iter().flatten().flat_map(|arena| &arena.heaps) {
+            self.regions
+                .insert(heap.clone(), Region { owner: Owner::Allocator, backing: Backing::Anonymous });
+        }
+        for (span, backing, mapper) in census.mappings {
+            let owner = self.owner(time, mapper);
+            self.regions.fill(&span, Region { owner, backing });
+        }
+        for scan in &census.scans {
+            self.pages.absorb(scan, |address, page| self.books.add_older(&self.regions.at(address).1, page));
+        }
+        self.books.set_counters(census.counters);
+        self.arenas = census.arenas;
+        self.files = census.files;
+        self.context = census.context;
+    }
+
+    pub fn is_surging(&self) -> bool {
+        const SMALLEST_SURGE: u64 = 4 << 20;
+        self.touched_bytes > SMALLEST_SURGE.max(self.books.rss() / 8)
+    }
+
+    pub fn snapshot(&mut self, time: Time) -> ProcessSnapshot {
+        let Survey { mut sites, totals } = Survey::of(self, time);
+        let account = self.books.close(&totals, matches!(self.heap_probes, HeapProbes::On { .. }));
+        self.books.assign_pins(&mut sites, totals.free);
+        self.arenas = None;
+        self.touched_bytes = 0;
+        let tids = sites.iter().flat_map(|site| &site.held.threads).map(|(tid, _)| *tid);
+        let threads =
+            tids.map(|tid| (tid, self.thread_names.get(&tid).unwrap_or(&self.name).clone())).collect();
+        ProcessSnapshot {
+            id: self.id,
+            name: self.name.clone(),
+            started: self.started,
+            time,
+            ended: None,
+            heap_probes: self.heap_probes.clone(),
+            account,
+            context: self.context.clone(),
+            threads,
+            sites,
+        }
+    }
+
+    pub fn end(mut self, time: Time, ending: Ending, counters: Option<Counters>) -> ProcessSnapshot {
+        if let Some(counters) = counters {
+            self.books.set_counters(counters);
+        }
+        ProcessSnapshot { ended: Some(ending), ..self.snapshot(time) }
+    }
+}

@@ -1,0 +1,282 @@
+//! The state of the ledger at one moment. These types are also what a recording stores: a field may be added, with
+//! a default, but never renamed or given another meaning.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{ProcessId, StackId, Tid};
+
+/// Milliseconds since the trace began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(pub u64);
+
+impl Time {
+    pub fn seconds(self) -> f64 {
+        self.0 as f64 / 1e3
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub time: Time,
+    pub losses: Losses,
+    pub processes: Vec<ProcessSnapshot>,
+    /// Processes that have called exec. Nothing of their memory is left.
+    pub replaced: Vec<ProcessId>,
+}
+
+/// Events that went unrecorded, by cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Losses {
+    pub allocations: u64,
+    pub releases: u64,
+    pub page_faults: u64,
+    pub process_events: u64,
+    pub table_full: u64,
+    /// The kernel skipped a probe because it was already running on that CPU.
+    pub skipped_probes: u64,
+}
+
+impl Losses {
+    pub fn add(&mut self, other: &Self) {
+        self.allocations += other.allocations;
+        self.releases += other.releases;
+        self.page_faults += other.page_faults;
+        self.process_events += other.process_events;
+        self.table_full += other.table_full;
+        self.skipped_probes += other.skipped_probes;
+    }
+
+    pub fn total(&self) -> u64 {
+        self.allocations + self.page_faults + self.process_events + self.maybe_releases()
+    }
+
+    /// The losses that can make freed memory look retained.
+    pub fn maybe_releases(&self) -> u64 {
+        self.releases + self.table_full + self.skipped_probes
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessSnapshot {
+    pub id: ProcessId,
+    pub name: String,
+    pub started: Time,
+    pub time: Time,
+    pub ended: Option<Ending>,
+    pub heap_probes: HeapProbes,
+    pub account: Account,
+    pub context: Context,
+    /// The names of the threads that hold memory.
+    pub threads: BTreeMap<Tid, String>,
+    pub sites: Vec<SiteSnapshot>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Exit(u8),
+    Signal(u8),
+    OomKill,
+    /// The record of its end was lost.
+    Unknown,
+}
+
+/// Whether the allocator's calls are seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HeapProbes {
+    /// By the user's choice, or not yet.
+    #[default]
+    Off,
+    /// `late_us` is how long the process ran without them.
+    On {
+        allocator: String,
+        late_us: u64,
+    },
+    Unavailable {
+        reason: String,
+    },
+}
+
+/// The kernel's figures for a process, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    pub anonymous: u64,
+    pub file: u64,
+    pub shared: u64,
+    pub swap: u64,
+    /// The highest RSS of the process's life.
+    pub peak: u64,
+    /// The part of `anonymous` that was given up with `MADV_FREE`.
+    pub lazily_freed: u64,
+}
+
+impl Counters {
+    pub fn rss(&self) -> u64 {
+        self.anonymous + self.file + self.shared
+    }
+}
+
+/// Resident bytes by category, or their change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Breakdown {
+    pub heap_live_bytes: i64,
+    pub heap_free_bytes: i64,
+    pub anon_mapping_bytes: i64,
+    pub file_bytes: i64,
+    pub shmem_bytes: i64,
+    pub unexplained_bytes: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Account {
+    pub start: Counters,
+    pub now: Counters,
+    /// It adds up to the RSS at the start.
+    pub before: Breakdown,
+    /// It adds up to the change of RSS.
+    pub growth: Breakdown,
+    /// Pages that the process has copied from a relative. They cost memory and leave RSS as it is.
+    pub copied_on_write: u64,
+    /// The growth of in-memory files that the process does not have mapped.
+    pub left_in_files: i64,
+    /// Missing if the allocator's free memory is not known.
+    pub free_heap: Option<FreeHeap>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FreeHeap {
+    pub resident: u64,
+    pub swapped: u64,
+    /// Free resident bytes in each arena, the main one first, as last read.
+    pub arenas: Vec<u64>,
+    /// The part that lies under a block in use.
+    pub pinned: u64,
+}
+
+/// The surroundings of a process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Context {
+    pub cgroup: Option<Cgroup>,
+    pub machine_bytes: u64,
+    pub machine_available_bytes: u64,
+    /// The GPU driver library or device that is mapped.
+    pub gpu: Option<String>,
+    /// A runtime with a garbage collector that sizes its own heap.
+    pub runtime: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cgroup {
+    pub path: String,
+    /// The lowest limit, and the group that sets it, which may be an ancestor.
+    pub limit_bytes: Option<u64>,
+    pub limit_path: Option<String>,
+    /// How much more fits under every limit, once page cache has been dropped.
+    pub headroom_bytes: Option<u64>,
+    pub usage_bytes: u64,
+    /// tmpfs and shared memory that no traced process has resident.
+    pub unmapped_shmem_bytes: u64,
+    pub page_cache_bytes: u64,
+    pub kernel_bytes: u64,
+    /// No other process is in the group, so its figures speak for this one.
+    pub is_exclusive: bool,
+}
+
+/// What sort of memory a site holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Memory {
+    Blocks,
+    Mappings,
+    /// Files in tmpfs, memfds and System V segments, as far as they are not mapped.
+    MemoryFiles,
+    /// First touches in a mapping from before the trace.
+    TouchedPages,
+    /// First touches in a heap whose blocks are not traced. They show who extended it, not who holds it.
+    HeapPages,
+    CopiedPages,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SiteId {
+    pub memory: Memory,
+    pub stack: StackId,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SiteSnapshot {
+    pub id: SiteId,
+    pub held: Held,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Held {
+    pub retained: u64,
+    pub resident: u64,
+    pub swapped: u64,
+    /// The part of `resident` that is page cache, which the kernel can drop.
+    pub page_cache: u64,
+    /// The part of `retained` that only took the place of older blocks of the same size.
+    pub replacing: u64,
+    /// Blocks, mappings, files or pages.
+    pub count: u64,
+    /// How many blocks the site has allocated, freed ones included.
+    pub allocations: u64,
+    /// Free resident heap that lies under this site's blocks.
+    pub pins: u64,
+    pub births: Births,
+    /// Retained bytes by the thread that asked for them.
+    pub threads: Vec<(Tid, u64)>,
+    /// For mappings, the stack that first touched the most pages.
+    pub touched_by: Option<StackId>,
+}
+
+impl Held {
+    /// Reading one's way through a mapped file is no growth, but piling up such mappings is.
+    pub fn hoarded_page_cache(&self) -> u64 {
+        let holds_mappings = self.count > 1 && !self.births.bytes.is_empty();
+        if holds_mappings { self.page_cache } else { 0 }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.retained += other.retained;
+        self.resident += other.resident;
+        self.swapped += other.swapped;
+        self.page_cache += other.page_cache;
+        self.replacing += other.replacing;
+        self.count += other.count;
+        self.allocations += other.allocations;
+        self.pins += other.pins;
+        self.threads.extend(&other.threads);
+        self.touched_by = self.touched_by.or(other.touched_by);
+        self.births.period_ms = self.births.period_ms.max(other.births.period_ms);
+        self.births.bytes.resize(self.births.bytes.len().max(other.births.bytes.len()), 0);
+        self.births.bytes.iter_mut().zip(&other.births.bytes).for_each(|(sum, bytes)| *sum += bytes);
+    }
+
+    /// The bytes by which the site has made the process larger for good.
+    pub fn burden(&self) -> u64 {
+        let bytes =
+            (self.resident + self.swapped + self.hoarded_page_cache()).saturating_sub(self.page_cache);
+        let replaced_share = self.replacing as f64 / self.retained.max(1) as f64;
+        (bytes as f64 * (1.0 - replaced_share)) as u64
+    }
+}
+
+/// Retained bytes by when they were asked for, in equal periods from the start of the process's trace.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Births {
+    pub period_ms: u64,
+    pub bytes: Vec<u64>,
+}

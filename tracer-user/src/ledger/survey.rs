@@ -1,0 +1,237 @@
+//! Goes over a process's blocks, regions and pages, and gives each byte to at most one site.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::account::{FreeReading, Totals};
+use super::blocks::{chunk_size, size_class};
+use super::origins::OriginId;
+use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
+use super::pages::{COPIED, NEW, Page};
+use super::process::Process;
+use super::regions::{Owner, Region};
+use super::{Arena, Backing, By, HeapProbes, Held, Memory, SiteId, SiteSnapshot, Time};
+use crate::ids::{PAGE_SIZE, Span, StackId, intersection, length};
+
+/// Births are counted in at most this many periods, and at least half as many.
+const PERIODS: u64 = 16;
+
+pub struct Survey {
+    pub sites: Vec<SiteSnapshot>,
+    pub totals: Totals,
+}
+
+struct Surveyor<'a> {
+    process: &'a Process,
+    period_ms: u64,
+    /// What each thread holds at each site.
+    tallies: FxHashMap<(Memory, By), Held>,
+    /// Pages of a site's mappings, by the stack that mapped them and the stack that touched them.
+    touches: FxHashMap<(StackId, StackId), u64>,
+    mappings_seen: FxHashSet<u64>,
+    /// Resident bytes of shared memory, by inode.
+    mapped_files: FxHashMap<u64, u64>,
+    shares_pages: bool,
+    totals: Totals,
+}
+
+impl Survey {
+    pub fn of(process: &Process, time: Time) -> Self {
+        let mut surveyor = Surveyor {
+            process,
+            period_ms: (time.0.saturating_sub(process.started.0) / PERIODS + 1).next_power_of_two(),
+            tallies: FxHashMap::default(),
+            touches: FxHashMap::default(),
+            mappings_seen: FxHashSet::default(),
+            mapped_files: FxHashMap::default(),
+            shares_pages: false,
+            totals: Totals::default(),
+        };
+        surveyor.blocks();
+        for (span, region) in process.regions.cover_all() {
+            surveyor.region(&span, region);
+        }
+        if !surveyor.shares_pages {
+            // No relative is left to hold the originals, so the copies are the only ones.
+            surveyor.totals.copied = 0;
+            surveyor.tallies.retain(|(memory, _), _| *memory != Memory::CopiedPages);
+        }
+        surveyor.files();
+        surveyor.totals.free = process.arenas.as_deref().map(|arenas| surveyor.free_heap(arenas));
+        Self { sites: surveyor.sites(), totals: surveyor.totals }
+    }
+}
+
+impl Held {
+    fn add_born(&mut self, bytes: u64, period: usize) {
+        self.retained += bytes;
+        self.births.bytes.resize(self.births.bytes.len().max(period + 1), 0);
+        self.births.bytes[period] += bytes;
+    }
+
+    fn add_page(&mut self, page: Page, region: Region) {
+        self.resident += if page.has(RESIDENT) { PAGE_SIZE } else { 0 };
+        self.swapped += if page.has(SWAPPED) { PAGE_SIZE } else { 0 };
+        self.page_cache += if page.has(FILE) && region.backing == Backing::File { PAGE_SIZE } else { 0 };
+    }
+}
+
+impl Surveyor<'_> {
+    fn period(&self, born: Time) -> usize {
+        (born.0.saturating_sub(self.process.started.0) / self.period_ms).min(PERIODS - 1) as usize
+    }
+
+    fn tally(&mut self, memory: Memory, origin: OriginId) -> &mut Held {
+        self.tallies.entry((memory, self.process.origins.by(origin))).or_default()
+    }
+
+    fn blocks(&mut self) {
+        let Process { blocks, pages, origins, .. } = self.process;
+        let mut tallies = vec![Held::default(); origins.all.len()];
+        let mut contenders: FxHashMap<u64, FxHashMap<OriginId, u64>> = FxHashMap::default();
+        for (address, block) in blocks.iter() {
+            let usage = pages.usage(&address.span(block.size));
+            let tally = &mut tallies[block.origin.index()];
+            tally.add_born(block.size, self.period(block.born()));
+            tally.resident += usage.resident;
+            tally.swapped += usage.swapped;
+            tally.count += 1;
+            let chunk = chunk_size(block.size);
+            self.totals.traced += usage.resident + (chunk - block.size);
+            if !blocks.older_freed.is_empty() && blocks.older_freed.contains_key(&size_class(chunk)) {
+                *contenders.entry(size_class(chunk)).or_default().entry(block.origin).or_default() +=
+                    block.size;
+            }
+        }
+        // A cache that was full when the trace began swaps older blocks for traced ones, and grows by nothing.
+        for (class, sites) in contenders {
+            let share = blocks.older_freed[&class] as f64 / sites.values().sum::<u64>().max(1) as f64;
+            for (origin, bytes) in sites {
+                tallies[origin.index()].replacing += (bytes as f64 * share.min(1.0)) as u64;
+            }
+        }
+        self.totals.older_freed = blocks.older_freed.values().sum();
+        let held = origins.all.iter().zip(tallies).filter(|(_, tally)| tally.count > 0);
+        self.tallies.extend(held.map(|(origin, tally)| ((Memory::Blocks, origin.by), tally)));
+    }
+
+    fn region(&mut self, span: &Span, region: Region) {
+        let Process { blocks, pages, .. } = self.process;
+        for with_blocks in blocks.pages.overlapping(span) {
+            for (_, page) in pages.within(intersection(with_blocks, span)) {
+                self.count_page(page, region, region.is_heap() || page.has(NEW));
+            }
+        }
+        for part in blocks.pages.gaps(span) {
+            if let Owner::Caller { origin, serial, born } = region.owner {
+                let (period, is_first_part) = (self.period(born), self.mappings_seen.insert(serial));
+                let tally = self.tally(Memory::Mappings, origin);
+                tally.add_born(length(&part), period);
+                tally.count += u64::from(is_first_part);
+            }
+            for (_, page) in pages.within(part) {
+                self.count_page(page, region, region.is_heap());
+                self.attribute_page(page, region);
+            }
+        }
+    }
+
+    fn count_page(&mut self, page: Page, region: Region, is_heap: bool) {
+        self.shares_pages |= page.has(COPY_ON_WRITE);
+        self.totals.copied += if page.has(COPIED) { PAGE_SIZE } else { 0 };
+        if page.is_private_resident() {
+            *(if is_heap { &mut self.totals.heap } else { &mut self.totals.other }) += PAGE_SIZE;
+        } else if let Backing::Shared { inode } = region.backing {
+            *self.mapped_files.entry(inode).or_default() += PAGE_SIZE;
+        }
+    }
+
+    fn attribute_page(&mut self, page: Page, region: Region) {
+        let origins = &self.process.origins;
+        if let Owner::Caller { origin, .. } = region.owner {
+            self.tally(Memory::Mappings, origin).add_page(page, region);
+            if let Some(toucher) = page.origin {
+                *self.touches.entry((origins.by(origin).stack, origins.by(toucher).stack)).or_default() += 1;
+            }
+            return;
+        }
+        let memory = match region.owner {
+            _ if page.has(COPIED) => Memory::CopiedPages,
+            // Whoever faults in a heap page is seldom the one who keeps it, and the blocks tell who is.
+            Owner::Allocator if matches!(self.process.heap_probes, HeapProbes::On { .. }) => return,
+            Owner::Allocator => Memory::HeapPages,
+            Owner::Image if page.has(FILE) => return,
+            _ => Memory::TouchedPages,
+        };
+        if let Some(origin) = page.origin {
+            let tally = self.tally(memory, origin);
+            tally.add_page(page, region);
+            tally.retained += PAGE_SIZE;
+            tally.count += 1;
+        }
+    }
+
+    fn files(&mut self) {
+        for file in &self.process.files {
+            let unmapped =
+                file.bytes.saturating_sub(self.mapped_files.get(&file.inode).copied().unwrap_or(0));
+            self.totals.in_files += unmapped;
+            if let Some((born, by)) = file.created.filter(|_| unmapped > 0) {
+                let period = self.period(born);
+                let tally = self.tallies.entry((Memory::MemoryFiles, by)).or_default();
+                tally.add_born(unmapped, period);
+                tally.resident += unmapped;
+                tally.count += 1;
+            } else {
+                self.totals.in_older_files += unmapped;
+            }
+        }
+    }
+
+    fn free_heap(&self, arenas: &[Arena]) -> FreeReading {
+        let Process { blocks, pages, origins, .. } = self.process;
+        let mut reading = FreeReading::default();
+        for arena in arenas {
+            let mut resident = 0;
+            for chunk in &arena.free {
+                let usage = pages.usage(&chunk.span);
+                resident += usage.resident;
+                reading.heap.swapped += usage.swapped;
+                let Some(above) = chunk.below else { continue };
+                reading.heap.pinned += usage.resident;
+                if let Some(block) = blocks.get(above) {
+                    *reading.pins.entry(origins.by(block.origin).stack).or_default() += usage.resident;
+                }
+            }
+            reading.heap.resident += resident;
+            reading.heap.arenas.push(resident);
+        }
+        reading
+    }
+
+    /// Joins the threads of each site.
+    fn sites(&self) -> Vec<SiteSnapshot> {
+        let mut sites: BTreeMap<SiteId, Held> = BTreeMap::new();
+        for (&(memory, By { tid, stack }), tally) in &self.tallies {
+            let held = sites.entry(SiteId { memory, stack }).or_default();
+            held.add(tally);
+            held.threads.push((tid, tally.retained));
+            held.births.period_ms = if held.births.bytes.is_empty() { 0 } else { self.period_ms };
+        }
+        for origin in &self.process.origins.all {
+            if let Some(held) = sites.get_mut(&SiteId { memory: Memory::Blocks, stack: origin.by.stack }) {
+                held.allocations += origin.allocations;
+            }
+        }
+        let mut touches: Vec<_> = self.touches.iter().collect();
+        touches.sort_by_key(|(stacks, pages)| (**pages, **stacks));
+        for (&(stack, toucher), _) in touches {
+            sites
+                .entry(SiteId { memory: Memory::Mappings, stack })
+                .and_modify(|held| held.touched_by = Some(toucher));
+        }
+        sites.values_mut().for_each(|held| held.threads.sort_unstable());
+        sites.into_iter().map(|(id, held)| SiteSnapshot { id, held }).collect()
+    }
+}

@@ -1,0 +1,78 @@
+//! Where reports go, and in which formats.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::{Format, Style, file};
+use crate::analysis::Report;
+
+const EXTENSIONS: [(&str, Format); 6] = [
+    ("txt", Format::Text),
+    ("log", Format::Text),
+    ("json", Format::Json),
+    ("folded", Format::Folded),
+    ("collapsed", Format::Folded),
+    ("svg", Format::Svg),
+];
+
+pub struct Destinations {
+    files: Vec<(PathBuf, Format)>,
+    standard_output: Format,
+    style: Style,
+}
+
+fn is_standard_output(path: &Path) -> bool {
+    path == Path::new("-") || path == Path::new("/dev/stdout")
+}
+
+impl Destinations {
+    /// Standard output gets `format`, or text if a file has that format. The error is one of usage.
+    pub fn plan(paths: &[PathBuf], format: Option<Format>, style: Style) -> Result<Self, String> {
+        let mut files = Vec::new();
+        for path in paths.iter().filter(|path| !is_standard_output(path)) {
+            let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+            let by_extension = EXTENSIONS.iter().find(|(known, _)| extension == *known).map(|row| row.1);
+            let format = by_extension.or(format).or(file::is_stream(path).then_some(Format::Text)).ok_or_else(|| {
+                format!("cannot tell the format of {}; end it in .txt, .json, .folded or .svg, or add --format", path.display())
+            })?;
+            files.push((path.clone(), format));
+        }
+        let is_asked_for = paths.iter().any(|path| is_standard_output(path));
+        let unplaced = format.filter(|format| is_asked_for || files.iter().all(|(_, taken)| taken != format));
+        Ok(Self { files, standard_output: unplaced.unwrap_or(Format::Text), style })
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.files
+            .iter()
+            .try_for_each(|(path, _)| file::check(path).map_err(|error| file::cannot_write(path, &error)))
+    }
+
+    /// Tries every destination, and gives the errors. An interim report is left out where it would spoil the
+    /// final one.
+    pub fn write(&self, report: &Report, is_final: bool) -> Vec<anyhow::Error> {
+        let mut errors = Vec::new();
+        if is_final || matches!(self.standard_output, Format::Text | Format::Json) {
+            let mut out = BufWriter::new(io::stdout().lock());
+            let gap: &[u8] = if !is_final && self.standard_output == Format::Text { b"\n" } else { b"" };
+            let written =
+                self.standard_output.write(report, self.style, &mut out).and_then(|()| out.write_all(gap));
+            // A reader that has seen enough, such as `head`, is no failure.
+            let failure = written
+                .and_then(|()| out.flush())
+                .err()
+                .filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+            errors.extend(failure.map(|error| file::cannot_write(Path::new("the standard output"), &error)));
+        }
+        for (path, format) in self.files.iter().filter(|(path, _)| is_final || !file::is_stream(path)) {
+            match file::replace(path, |to| format.write(report, self.style, to)) {
+                Ok(_) if is_final => log::info!("wrote {}", path.display()),
+                Ok(_) => {}
+                Err(error) => errors.push(file::cannot_write(path, &error)),
+            }
+        }
+        errors
+    }
+}

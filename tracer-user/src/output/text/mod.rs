@@ -1,0 +1,149 @@
+//! The report for people: the answer first, then the account, then the findings.
+
+mod account;
+mod finding;
+mod stack;
+
+use std::io::{self, Write};
+
+use nix::sys::signal::Signal;
+
+use super::printable;
+use crate::analysis::{Ended, ProcessReport, Report, Verdict};
+use crate::units::{Bytes, Count, Delta, Seconds};
+
+/// Processes beyond these, and small ones with nothing to show, get a line each.
+const DETAILED_PROCESSES: usize = 3;
+const LISTED_PROCESSES: usize = 20;
+
+pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> {
+    let has_hosts = report.processes.iter().any(|process| process.host != report.processes[0].host);
+    let title = |process: &ProcessReport| {
+        let host = if has_hosts { format!(" on {}", process.host) } else { String::new() };
+        printable(&format!("{} (pid {}{host})", process.comm, process.pid)).into_owned()
+    };
+    let held = |process: &ProcessReport| process.sites.iter().map(|site| site.resident_bytes).sum::<u64>();
+    let size = |process: &ProcessReport| {
+        held(process).max(process.peak.rss_bytes.saturating_sub(process.rss_start_bytes))
+    };
+    let largest = report.processes.iter().map(size).max().unwrap_or(0);
+    let mut room = 0..DETAILED_PROCESSES;
+    let (detailed, others): (Vec<_>, Vec<_>) = report.processes.iter().partition(|process| {
+        (process.verdict < Verdict::Inconclusive || size(process) >= largest / 4) && room.next().is_some()
+    });
+    for process in detailed {
+        writeln!(to, "{}: {}", title(process), headline(process))?;
+        write_process(process, top, to)?;
+    }
+    if !others.is_empty() {
+        writeln!(to, "Other processes (JSON has them all)")?;
+        for process in others.iter().take(LISTED_PROCESSES) {
+            let held = Bytes(held(process));
+            let first = process
+                .findings
+                .first()
+                .map(|finding| format!(", first {}", stack::place(finding.frame.as_deref())));
+            writeln!(
+                to,
+                "  {}: {}, holds {held}{}",
+                title(process),
+                verdict(process),
+                first.unwrap_or_default()
+            )?;
+        }
+        if let Some(rest) = others.len().checked_sub(LISTED_PROCESSES).filter(|rest| *rest > 0) {
+            writeln!(to, "  and {rest} more")?;
+        }
+        writeln!(to)?;
+    }
+    writeln!(to, "{}", quality(report))
+}
+
+fn verdict(process: &ProcessReport) -> String {
+    let name = match process.verdict {
+        Verdict::Leak => "LEAK",
+        Verdict::AllocatorRetention => "ALLOCATOR RETENTION",
+        Verdict::Plateau => "PLATEAU",
+        Verdict::Inconclusive => "INCONCLUSIVE",
+        Verdict::Stable => "STABLE",
+    };
+    let has_rate = process.growth_bytes_per_s > 0 && process.verdict < Verdict::Plateau;
+    if has_rate { format!("{name}, {}/s", Delta(process.growth_bytes_per_s)) } else { name.into() }
+}
+
+fn headline(process: &ProcessReport) -> String {
+    let limit = process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes).map(Bytes);
+    let sentence =
+        match (process.seconds_to_limit.map(Seconds), limit.filter(|_| process.room_in_cgroup().is_some())) {
+            (Some(left), Some(limit)) => {
+                format!("At this rate it reaches its {limit} limit in about {left}.")
+            }
+            (Some(left), None) => format!("At this rate the machine's memory runs out in about {left}."),
+            (None, _) => process.reason.clone(),
+        };
+    let is_explained = process.seconds_to_limit.is_none() || process.verdict == Verdict::Leak;
+    let reason = if is_explained { String::new() } else { format!(" {}", process.reason) };
+    format!("{}.{reason} {sentence}", verdict(process))
+}
+
+fn ending(process: &ProcessReport) -> Option<String> {
+    let how = match (process.ended?, process.exit_code, process.signal) {
+        (Ended::OomKill, ..) => match process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes) {
+            Some(limit) => format!("was killed for lack of memory, under a limit of {},", Bytes(limit)),
+            None => format!(
+                "was killed for lack of memory, on a machine with {},",
+                Bytes(process.machine.memory_bytes)
+            ),
+        },
+        (_, Some(code), _) => format!("exited with status {code}"),
+        (_, _, Some(number)) => match Signal::try_from(i32::from(number)) {
+            Ok(signal) => format!("was killed by {signal}"),
+            Err(_) => format!("was killed by signal {number}"),
+        },
+        _ => "ended".into(),
+    };
+    Some(format!("It {how} after {}. The figures are from that moment.", Seconds(process.duration_s)))
+}
+
+fn write_process(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io::Result<()> {
+    if let Some(ending) = ending(process) {
+        writeln!(to, "{ending}")?;
+    }
+    writeln!(to)?;
+    account::write(process, to)?;
+    finding::write_all(process, top, to)?;
+    finding::write_peak(process, top, to)?;
+    let advice = process.advice.iter().map(|advice| ("Advice", advice));
+    let remarks: Vec<_> = advice.chain(process.notes.iter().map(|note| ("Note", note))).collect();
+    remarks.iter().try_for_each(|(label, text)| writeln!(to, "{label}: {}", printable(text)))?;
+    if remarks.is_empty() { Ok(()) } else { writeln!(to) }
+}
+
+fn quality(report: &Report) -> String {
+    let (quality, lost) = (&report.quality, &report.quality.lost);
+    let mut text = format!("Traced for {} in {} mode.", Seconds(report.duration_s), printable(&report.mode));
+    let causes = [
+        Count(lost.allocations, "allocation"),
+        Count(lost.releases, "release"),
+        Count(lost.page_faults, "page fault"),
+        Count(lost.process_events, "process event"),
+        Count(lost.table_full, "table overflow"),
+        Count(lost.skipped_probes, "skipped probe"),
+    ];
+    let causes: Vec<String> = causes.iter().filter(|count| count.0 > 0).map(Count::to_string).collect();
+    text += &match causes.is_empty() {
+        true => " No events lost.".into(),
+        false => format!(" LOST: {}. Sites may hold more or less than shown.", causes.join(", ")),
+    };
+    if quality.truncated_stacks > 0 {
+        text += &format!(
+            " Cut short: {}, retaining {}.",
+            Count(quality.truncated_stacks, "stack"),
+            Bytes(quality.truncated_bytes)
+        );
+    }
+    if quality.omitted_processes > 0 {
+        text += &format!(" Left out: {} that ended.", Count(quality.omitted_processes, "small process"));
+    }
+    text
+}

@@ -1,0 +1,81 @@
+//! Empties the ring on a thread of its own, so that a pause in the collector loses nothing.
+
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+
+use aya::maps::{MapData, RingBuf};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::time::{ClockId, clock_gettime};
+
+use crate::host::limits;
+
+/// Probes wake this thread only for what is urgent.
+const POLL_MS: u16 = 10;
+const BATCH_BYTES: usize = 128 << 10;
+/// With full batches, 64 MiB: more than a million records.
+const QUEUED_BATCHES: usize = 512;
+
+/// Records in the order of the ring, each after its length.
+pub struct Batch {
+    bytes: Bytes,
+    /// The ring was found empty after this time, so no earlier record follows.
+    pub complete_until_ns: Option<u64>,
+}
+
+impl Iterator for Batch {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        let length = self.bytes.try_get_u32_ne().ok()?;
+        Some(self.bytes.split_to(length as usize))
+    }
+}
+
+/// The thread ends when this is dropped. A batch comes at least every `POLL_MS`, if only an empty one.
+pub struct Drain(Receiver<Batch>);
+
+/// The probes' clock.
+pub fn monotonic_ns() -> u64 {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has a monotonic clock");
+    std::time::Duration::from(now).as_nanos() as u64
+}
+
+impl Drain {
+    pub fn start(ring: RingBuf<MapData>) -> std::io::Result<Self> {
+        let (sender, receiver) = sync_channel(QUEUED_BATCHES);
+        // Edge-triggered, or a busy target would keep the thread from ever sleeping.
+        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        wakeups.add(&ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        std::thread::Builder::new().name("drain".into()).spawn(move || run(ring, &wakeups, &sender))?;
+        Ok(Self(receiver))
+    }
+
+    pub fn next(&self) -> Option<Batch> {
+        self.0.recv().ok()
+    }
+}
+
+fn run(mut ring: RingBuf<MapData>, wakeups: &Epoll, batches: &SyncSender<Batch>) {
+    limits::prefer_this_thread();
+    let mut buffer = BytesMut::new();
+    loop {
+        let began_ns = monotonic_ns();
+        while buffer.len() < BATCH_BYTES
+            && let Some(record) = ring.next()
+        {
+            if buffer.capacity() - buffer.len() < record.len() + 4 {
+                buffer.reserve(BATCH_BYTES);
+            }
+            buffer.put_u32_ne(record.len() as u32);
+            buffer.put_slice(&record);
+        }
+        let is_empty = buffer.len() < BATCH_BYTES;
+        let batch = Batch { bytes: buffer.split().freeze(), complete_until_ns: is_empty.then_some(began_ns) };
+        if batches.send(batch).is_err() {
+            return;
+        }
+        if is_empty {
+            let _ = wakeups.wait(&mut [EpollEvent::empty()], POLL_MS);
+        }
+    }
+}

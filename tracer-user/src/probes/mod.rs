@@ -1,0 +1,216 @@
+//! The kernel side: loads the probes, attaches them, and carries records out and unwind rules in. Nothing else
+//! imports aya.
+
+mod drain;
+mod offsets;
+mod record;
+mod return_probe_safety;
+mod sys;
+mod uprobe_multi;
+mod uprobes;
+
+use std::error::Error;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::programs::RawTracePoint;
+use aya::{Ebpf, EbpfLoader};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use tokio::io::unix::AsyncFd;
+use tracer_ebpf::tables::{Loss, Session, Target};
+use tracer_ebpf::unwind::{Rule, rule_key};
+
+pub use drain::{Drain, monotonic_ns};
+pub use record::Record;
+pub use uprobes::Attachment;
+
+use crate::host::Process;
+use crate::host::allocator::EntryPoint;
+use crate::ids::{Pid, ProcessId};
+use crate::ledger::Losses;
+use crate::stacks::Module;
+use uprobes::Uprobes;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
+
+/// Programs and their tracepoints. Releases come first, so that the start of a trace invents no leak.
+const TRACEPOINTS: [(&str, &str); 10] = [
+    ("process_exit", "sched_process_exit"),
+    ("process_signal", "signal_deliver"),
+    ("process_victim", "mark_victim"),
+    ("process_exec", "sched_process_exec"),
+    ("process_fork", "sched_process_fork"),
+    ("thread_rename", "task_rename"),
+    ("syscall_enter", "sys_enter"),
+    ("syscall_exit", "sys_exit"),
+    ("user_fault", "page_fault_user"),
+    ("kernel_fault", "page_fault_kernel"),
+];
+
+pub struct Probes {
+    ebpf: Ebpf,
+    uprobes: Option<Uprobes>,
+    targets: HashMap<MapData, u32, Bits<Target>>,
+    rules: HashMap<MapData, u64, Bits<Rule>>,
+    session: Array<MapData, Bits<Session>>,
+    losses: Array<MapData, u64>,
+}
+
+/// What comes out of the kernel.
+pub struct Streams {
+    pub ring: RingBuf<MapData>,
+    pub log: ProbeLog,
+}
+
+/// Lets aya copy a type that bytemuck has checked.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Bits<T>(T);
+
+// SAFETY: `bytemuck::Pod` promises all that aya asks for.
+unsafe impl<T: bytemuck::Pod> aya::Pod for Bits<T> {}
+
+impl Probes {
+    /// Attaches the kernel-wide probes, which do nothing until a process is followed.
+    pub fn load(with_heap_probes: bool) -> Result<(Self, Streams)> {
+        sys::check_rights()?;
+        let (offsets, optional) = offsets::read()?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .override_global("OFFSETS", &Bits(offsets), true)
+            .override_global("OPTIONAL", &Bits(optional), true)
+            .load(OBJECT)
+            .map_err(|error| refusal("eBPF ring buffers", &error))?;
+        let uprobes = with_heap_probes.then(|| Uprobes::load(&mut ebpf)).transpose()?;
+        for (name, _) in TRACEPOINTS.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
+            tracepoint(&mut ebpf, name)?
+                .load()
+                .map_err(|error| refusal(&format!("the probe {name}"), &error))?;
+        }
+
+        let log = ProbeLog(aya_log::EbpfLogger::init(&mut ebpf)?);
+        let mut take = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
+        let streams = Streams { ring: take("EVENTS")?.try_into()?, log };
+        let mut probes = Self {
+            targets: take("TARGETS")?.try_into()?,
+            rules: take("RULES")?.try_into()?,
+            session: take("SESSION")?.try_into()?,
+            losses: take("LOSSES")?.try_into()?,
+            uprobes,
+            ebpf,
+        };
+        probes.introduce_tracer()?;
+        for (name, point) in TRACEPOINTS {
+            let attached = tracepoint(&mut probes.ebpf, name)?.attach(point);
+            attached.map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
+        }
+        Ok((probes, streams))
+    }
+
+    fn introduce_tracer(&mut self) -> Result<()> {
+        let namespace = std::fs::metadata("/proc/self/ns/pid").context("/proc is not mounted; mount it")?;
+        let device = namespace.dev();
+        let session = Session {
+            // The kernel's own encoding of a device number.
+            namespace_device: u64::from(libc::major(device) << 20 | libc::minor(device)),
+            namespace_inode: namespace.ino(),
+            tracer_pid: std::process::id(),
+            ..bytemuck::Zeroable::zeroed()
+        };
+        self.session.set(0, Bits(session), 0)?;
+        self.observe("find_registers", "sys_enter", || _ = nix::unistd::getppid()).map(drop)
+    }
+
+    /// Runs `action` with a program attached, and gives what the program has left in the session.
+    fn observe(&mut self, name: &str, point: &str, action: impl FnOnce()) -> Result<Session> {
+        let program = tracepoint(&mut self.ebpf, name)?;
+        let link =
+            program.attach(point).map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
+        action();
+        program.detach(link)?;
+        Ok(self.session.get(&0, 0)?.0)
+    }
+
+    /// Starts the kernel probes for a process and all its future children.
+    pub fn follow(&mut self, pid: Pid) -> Result<ProcessId> {
+        let session = self.session.get(&0, 0)?.0;
+        self.session.set(0, Bits(Session { global_pid: 0, ..session }), 0)?;
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        let key =
+            self.observe("translate_pid", "sched_process_wait", || _ = waitid(Id::Pid(pid.into()), flags))?;
+        ensure!(key.global_pid != 0, "it has already ended; choose a running process");
+
+        let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), pid);
+        let target =
+            Target { pid: pid.0, image: random() as u32, layout: random(), ..bytemuck::Zeroable::zeroed() };
+        // It may be there already, as the new child of another target.
+        let _ = self.targets.insert(key.global_pid, Bits(target), aya_obj::generated::BPF_NOEXIST.into());
+        let target =
+            self.targets.get(&key.global_pid, 0).context("it has already ended; choose a running process")?;
+        Ok(ProcessId { pid, image: target.0.image })
+    }
+
+    /// Lets the probes walk through `pc` by themselves. If that fails, they go on sending stack memory.
+    pub fn teach(&mut self, layout: u64, pc: u64, rule: Rule) {
+        let _ = self.rules.insert(rule_key(layout, pc), Bits(rule), 0);
+    }
+
+    pub fn probes_heaps(&self) -> bool {
+        self.uprobes.is_some()
+    }
+
+    /// Puts probes on an allocator, for one process only. They stay until the attachment is dropped.
+    pub fn attach(&mut self, process: Process, module: &Module, points: &[EntryPoint]) -> Result<Attachment> {
+        ensure!(
+            !process.has_seccomp_filter() || return_probe_safety::passes_seccomp(),
+            "it has a seccomp filter, which on this kernel could kill it for a return probe"
+        );
+        let uprobes = self.uprobes.as_mut().context("heap probes are off")?;
+        uprobes.attach(&mut self.ebpf, process, &module.handle(), points)
+    }
+
+    pub fn losses(&self) -> Losses {
+        let count = |loss: Loss| self.losses.get(&(loss as u32), 0).unwrap_or(0);
+        let programs = TRACEPOINTS.iter().filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
+        Losses {
+            allocations: count(Loss::Allocation),
+            releases: count(Loss::Release),
+            page_faults: count(Loss::Fault),
+            process_events: count(Loss::Lifecycle),
+            table_full: count(Loss::TableFull),
+            skipped_probes: programs.map(sys::skipped_runs).sum(),
+        }
+    }
+}
+
+fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
+    Ok(ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))?.try_into()?)
+}
+
+/// One line for an error from the kernel. The whole of it, with any verifier log, goes to the debug log.
+fn refusal(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
+    log::debug!("{error}");
+    let causes = std::iter::successors(Some(error), |error| (*error).source());
+    let reason = causes.filter_map(|cause| cause.downcast_ref()).next().map(crate::os_reason);
+    let reason = reason.unwrap_or_else(|| error.to_string().lines().next().unwrap_or_default().to_owned());
+    anyhow!(
+        "the kernel refuses {what} ({reason}); leakbpf needs Linux 5.10 or later with CONFIG_BPF_EVENTS, \
+         CONFIG_FTRACE_SYSCALLS and CONFIG_UPROBE_EVENTS, and in a container --privileged"
+    )
+}
+
+/// Messages that the probes log.
+pub struct ProbeLog(aya_log::EbpfLogger<&'static dyn log::Log>);
+
+impl ProbeLog {
+    pub async fn forward(self) -> std::io::Result<()> {
+        // SAFETY: the logger owns its descriptor, and keeps it for as long as it lives.
+        let mut logger = unsafe { AsyncFd::register_with_interest(self.0, tokio::io::Interest::READABLE) }?;
+        loop {
+            let mut ready = logger.readable_mut().await?;
+            ready.get_inner_mut().flush();
+            ready.clear_ready();
+        }
+    }
+}

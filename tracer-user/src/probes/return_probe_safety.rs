@@ -1,0 +1,62 @@
+//! Finds out whether a return probe is safe for a target with a seccomp filter.
+//!
+//! From Linux 6.11 a return probe makes the target issue a system call. Until that call was exempted from seccomp,
+//! a filter that did not know it could kill the target. Kernels backport both changes, so a child of the tracer
+//! tries the call.
+
+use std::sync::OnceLock;
+
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+
+use crate::arch::URETPROBE_SYSCALL;
+
+pub fn passes_seccomp() -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    *ANSWER.get_or_init(|| reaches_kernel(false) == Some(false) || reaches_kernel(true) == Some(true))
+}
+
+/// Whether the kernel carries out the call, which it answers with SIGILL when no return probe made it.
+fn reaches_kernel(with_filter: bool) -> Option<bool> {
+    const REACHED: i32 = 0;
+    const REFUSED: i32 = 1;
+    const NO_FILTER: i32 = 2;
+
+    extern "C" fn on_illegal_instruction(_: i32) {
+        // SAFETY: `_exit` may be called from a signal handler.
+        unsafe { libc::_exit(REACHED) }
+    }
+
+    let step =
+        |code: u32, skip_if_false, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip_if_false, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, URETPROBE_SYSCALL),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+
+    // SAFETY: the child makes system calls only, with pointers to its copy of `filter`, and never returns.
+    let child = unsafe {
+        let ForkResult::Parent { child } = fork().ok()? else {
+            libc::signal(libc::SIGILL, on_illegal_instruction as *const () as libc::sighandler_t);
+            if with_filter
+                && (libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0
+                    || libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const filter) != 0)
+            {
+                libc::_exit(NO_FILTER);
+            }
+            libc::syscall(URETPROBE_SYSCALL.into());
+            // The tracer's own filter, in a container, can refuse the call too. Only ENOSYS says that it is absent.
+            let is_clear = with_filter || *libc::__errno_location() == libc::ENOSYS;
+            libc::_exit(if is_clear { REFUSED } else { NO_FILTER });
+        };
+        child
+    };
+    match waitpid(child, None).ok()? {
+        WaitStatus::Exited(_, REACHED) => Some(true),
+        WaitStatus::Exited(_, REFUSED) => Some(false),
+        _ => None,
+    }
+}

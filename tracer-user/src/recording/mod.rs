@@ -1,0 +1,79 @@
+//! The recording file. docs/recordings.md describes the format, and every released version must stay readable.
+//!
+//! ```text
+//! "LEAKBPF\n"  version  entry  entry ...      entry = length, then zstd of JSON; numbers are 32 bits, little-endian
+//! ```
+//!
+//! The first entry is a checkpoint of the whole history; each later one has the news since. When the news
+//! outweighs the checkpoint, the file is replaced by a new checkpoint, so it does not grow with time.
+
+mod reader;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+pub use reader::{Recording, is_recording, read};
+pub use writer::Recorder;
+
+use crate::analysis::{About, History, Names};
+use crate::ids::StackId;
+use crate::ledger::Snapshot;
+use crate::stacks::{Frame, NamedStack};
+
+const MAGIC: &[u8; 8] = b"LEAKBPF\n";
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry<'a> {
+    Checkpoint {
+        about: Cow<'a, About>,
+        history: Cow<'a, History>,
+        stacks: Stacks,
+    },
+    News {
+        snapshots: Cow<'a, [Snapshot]>,
+        stacks: Stacks,
+    },
+    /// The trace came to its end, and was not cut off.
+    End,
+}
+
+/// Stacks as positions in a list of frames, with whether each is cut.
+#[derive(Default, Serialize, Deserialize)]
+struct Stacks {
+    frames: Vec<Arc<Frame>>,
+    stacks: Vec<(StackId, Vec<u32>, bool)>,
+}
+
+impl Stacks {
+    fn pack(ids: impl IntoIterator<Item = StackId>, names: &Names) -> Self {
+        let mut packed = Self::default();
+        let mut positions = FxHashMap::default();
+        for (id, stack) in ids.into_iter().filter_map(|id| Some((id, names.get(&id)?))) {
+            let position = |frame: &Arc<Frame>| {
+                *positions.entry(Arc::as_ptr(frame)).or_insert_with(|| {
+                    packed.frames.push(Arc::clone(frame));
+                    packed.frames.len() as u32 - 1
+                })
+            };
+            let frames = stack.frames.iter().map(position).collect();
+            packed.stacks.push((id, frames, stack.is_cut));
+        }
+        packed
+    }
+
+    fn unpack(self, names: &mut Names) -> Option<()> {
+        for (id, positions, is_cut) in self.stacks {
+            let frames = positions.iter().map(|position| self.frames.get(*position as usize).cloned());
+            names.insert(id, NamedStack { frames: frames.collect::<Option<_>>()?, is_cut });
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,66 @@
+//! Reads a recording, as far as it is whole.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Entry, MAGIC, VERSION};
+use crate::analysis::Trace;
+
+/// The most that one entry may unpack to. A checkpoint with a million sites takes about half of it.
+const MAX_ENTRY_BYTES: u64 = 1 << 30;
+
+pub struct Recording {
+    pub trace: Trace,
+    /// It is not if the trace is still running, or was killed, or the file is damaged.
+    pub is_finished: bool,
+}
+
+pub fn is_recording(path: &Path) -> bool {
+    let mut start = [0; MAGIC.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *MAGIC
+}
+
+fn number(from: &mut impl Read) -> Option<u32> {
+    let mut bytes = [0; 4];
+    from.read_exact(&mut bytes).ok().map(|()| u32::from_le_bytes(bytes))
+}
+
+fn entry(from: &mut impl Read) -> Option<Entry<'static>> {
+    let length = number(from)?;
+    let mut json = Vec::new();
+    zstd::Decoder::new(from.take(length.into())).ok()?.take(MAX_ENTRY_BYTES).read_to_end(&mut json).ok()?;
+    serde_json::from_slice(&json).ok()
+}
+
+pub fn read(from: impl Read) -> Result<Recording> {
+    let mut from = BufReader::new(from);
+    let mut magic = [0; MAGIC.len()];
+    ensure!(
+        from.read_exact(&mut magic).is_ok() && magic == *MAGIC,
+        "it is not a recording; make one with leakbpf --record FILE"
+    );
+    if let Some(version) = number(&mut from).filter(|version| *version != VERSION) {
+        bail!(
+            "it is in format version {version}, and this leakbpf reads version {VERSION}; use a newer leakbpf"
+        );
+    }
+    let Some(Entry::Checkpoint { about, history, stacks }) = entry(&mut from) else {
+        bail!("it is cut short or damaged before its first snapshot; copy it again");
+    };
+    let mut trace = Trace { about: about.into_owned(), history: history.into_owned(), ..Trace::default() };
+    ensure!(stacks.unpack(&mut trace.names).is_some(), "its stacks are damaged; copy it again");
+    loop {
+        match entry(&mut from) {
+            Some(Entry::News { snapshots, stacks }) => match stacks.unpack(&mut trace.names) {
+                Some(()) => snapshots.into_owned().into_iter().for_each(|news| trace.history.absorb(news)),
+                None => return Ok(Recording { trace, is_finished: false }),
+            },
+            last => return Ok(Recording { trace, is_finished: matches!(last, Some(Entry::End)) }),
+        }
+    }
+}

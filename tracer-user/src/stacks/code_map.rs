@@ -1,0 +1,47 @@
+//! Which module lies at which addresses of one process.
+
+use std::sync::Arc;
+
+use rangemap::RangeMap;
+
+use super::Module;
+use crate::ids::{Address, Span};
+
+#[derive(Clone, Default)]
+pub struct CodeMap(RangeMap<Address, Placed>);
+
+#[derive(Clone)]
+struct Placed {
+    module: Arc<Module>,
+    /// What the loader added to the module's own addresses.
+    bias: u64,
+}
+
+impl PartialEq for Placed {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.module, &other.module) && self.bias == other.bias
+    }
+}
+
+impl Eq for Placed {}
+
+impl CodeMap {
+    /// `span` starts at the module's address `start`.
+    pub fn insert(&mut self, span: Span, module: Arc<Module>, start: u64) {
+        if !span.is_empty() {
+            let bias = span.start.0.wrapping_sub(start);
+            self.0.insert(span, Placed { module, bias });
+        }
+    }
+
+    pub fn remove(&mut self, span: Span) {
+        if !span.is_empty() {
+            self.0.remove(span);
+        }
+    }
+
+    /// The module at `address`, and its own address for that place.
+    pub fn find(&self, address: Address) -> Option<(&Arc<Module>, u64)> {
+        self.0.get(&address).map(|placed| (&placed.module, address.0.wrapping_sub(placed.bias)))
+    }
+}

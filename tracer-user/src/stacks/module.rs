@@ -1,0 +1,150 @@
+//! An ELF file that a target has mapped. It is held open, so it can be read after the target has ended or the
+//! file has been replaced.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use memmap2::Mmap;
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
+use object::{LittleEndian as LE, Object, ObjectSymbol, SymbolKind, elf};
+use tracer_ebpf::unwind::Rule;
+
+use super::call_frames::CallFrames;
+use crate::arch;
+use crate::host::Root;
+use crate::ids::FileOffset;
+
+pub type Elf<'a> = ElfFile64<'a, LE>;
+
+pub struct Module {
+    /// As the target sees it, under `root`.
+    pub path: PathBuf,
+    pub root: Arc<Root>,
+    file: File,
+    bytes: Mmap,
+    segments: Vec<Segment>,
+    call_frames: Option<CallFrames>,
+    pub entry: u64,
+}
+
+/// Addresses in a module are the ones that it was linked for.
+struct Segment {
+    addresses: Range<u64>,
+    offset: u64,
+    is_code: bool,
+}
+
+pub struct Function<'a> {
+    pub name: &'a str,
+    pub addresses: Range<u64>,
+    pub offset: FileOffset,
+    pub code: &'a [u8],
+}
+
+/// Maps a file for reading.
+pub fn map(file: &File) -> std::io::Result<Mmap> {
+    // SAFETY: the bytes are only parsed, with bounds checks, so a change to the file cannot corrupt memory.
+    unsafe { Mmap::map(file) }
+}
+
+/// A path to an open file, for interfaces that take no descriptor.
+pub fn reopening_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+impl Module {
+    pub fn open(file: File, path: &Path, root: Arc<Root>) -> Result<Self> {
+        let bytes = map(&file)?;
+        let elf = Elf::parse(&*bytes)?;
+        ensure!(elf.elf_header().e_machine(LE) == arch::ELF_MACHINE, "it is for another processor");
+        let loaded = elf.elf_program_headers().iter().filter(|header| header.p_type(LE) == elf::PT_LOAD);
+        let segments = loaded
+            .map(|header| Segment {
+                addresses: header.p_vaddr(LE)..header.p_vaddr(LE).saturating_add(header.p_filesz(LE)),
+                offset: header.p_offset(LE),
+                is_code: header.p_flags(LE) & elf::PF_X != 0,
+            })
+            .collect();
+        let (call_frames, entry) = (CallFrames::locate(&elf), elf.entry());
+        Ok(Self { path: path.to_owned(), root, file, bytes, segments, call_frames, entry })
+    }
+
+    pub fn elf(&self) -> Option<Elf<'_>> {
+        Elf::parse(&*self.bytes).ok()
+    }
+
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into_owned()
+    }
+
+    /// A path that reaches this very file, whatever has become of its name.
+    pub fn handle(&self) -> PathBuf {
+        reopening_path(&self.file)
+    }
+
+    /// The addresses from the first to the last byte of code.
+    pub fn code(&self) -> Option<Range<u64>> {
+        let code =
+            || self.segments.iter().filter(|segment| segment.is_code).map(|segment| &segment.addresses);
+        Some(code().map(|addresses| addresses.start).min()?..code().map(|addresses| addresses.end).max()?)
+    }
+
+    /// The address that the start of an executable mapping of `length` bytes at `offset` stands for.
+    pub fn code_address(&self, offset: FileOffset, length: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|segment| {
+            let end = segment.offset.saturating_add(segment.addresses.end - segment.addresses.start);
+            segment.is_code && offset.0 < end && segment.offset < offset.0.saturating_add(length)
+        })?;
+        Some(segment.addresses.start.wrapping_add(offset.0).wrapping_sub(segment.offset))
+    }
+
+    /// The dynamic loader that this program asks for.
+    pub fn interpreter(&self) -> Option<PathBuf> {
+        let elf = self.elf()?;
+        let path =
+            elf.elf_program_headers().iter().find_map(|header| header.interpreter(LE, elf.data()).ok()?)?;
+        Some(crate::host::path_from_bytes(path))
+    }
+
+    pub fn has_section(&self, name: &str) -> bool {
+        self.elf().is_some_and(|elf| elf.section_by_name(name).is_some())
+    }
+
+    /// The functions defined here whose names are `wanted`, each once for every name and symbol table.
+    pub fn functions(&self, wanted: impl Fn(&str) -> bool) -> Vec<Function<'_>> {
+        let Some(elf) = self.elf() else { return Vec::new() };
+        // A library can only stand in for the allocator through the symbols that it exports.
+        let is_program = elf.elf_header().e_type(LE) == elf::ET_EXEC || self.entry != 0;
+        let internal = is_program.then(|| elf.symbols()).into_iter().flatten();
+        elf.dynamic_symbols()
+            .chain(internal)
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
+            .filter_map(|symbol| {
+                let name = symbol.name().ok().filter(|name| wanted(name))?;
+                let addresses = symbol.address()..symbol.address().checked_add(symbol.size())?;
+                let segment =
+                    self.segments.iter().find(|segment| segment.addresses.contains(&addresses.start))?;
+                let offset = segment.offset.checked_add(addresses.start - segment.addresses.start)?;
+                let code = self.bytes.get(offset as usize..)?.get(..symbol.size() as usize)?;
+                Some(Function { name, addresses, offset: FileOffset(offset), code })
+            })
+            .collect()
+    }
+
+    /// How to find the caller of the code at `address`.
+    pub fn rule(&self, address: u64) -> Rule {
+        /// Entry points are a few lines of assembly, and some have no call frame information.
+        const ENTRY_STUB_BYTES: u64 = 96;
+        match self.call_frames.as_ref().and_then(|frames| frames.rule(&self.bytes, address)) {
+            Some(rule) => rule,
+            None if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_STUB_BYTES => {
+                Rule::of_kind(Rule::ROOT)
+            }
+            None => Rule::of_kind(Rule::CUT),
+        }
+    }
+}
