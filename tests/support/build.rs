@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 /// As distributions build: optimized, and without frame pointers.
-const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -Wall -Wextra -Werror -pthread";
+const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -Wall -Wextra -Werror -pthread -D_GNU_SOURCE";
 
 macro_rules! workloads {
     ($($name:ident: $compiler:literal $source:literal $flags:literal,)*) => {

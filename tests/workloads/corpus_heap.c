@@ -96,7 +96,8 @@ static void *fill_arena(void *finished) {
     if (!is_control) pinning(), expected += 48;
     for (size_t row = 400; row > 0; row--) free(rows[row - 1]);
     pthread_barrier_wait(finished);
-    for (;;) pause();
+    pause();
+    return NULL;
 }
 
 // Each thread takes its turn at a large job, and its arena keeps the memory.

@@ -1,9 +1,6 @@
 // What every workload shares. A workload says "ready", waits for a line, does its work, says what a correct
 // report holds, says "done", and waits for its input to end. Nothing here allocates.
 #pragma once
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
 #include <errno.h>
 #include <fcntl.h>
 #include <malloc.h>

@@ -1,6 +1,6 @@
 //! The x86-64 facts that the probes rely on.
 
-use crate::unwind::Cursor;
+use crate::unwind::{Cursor, INTERRUPTED};
 
 pub const PAGE_SIZE: u64 = 4096;
 
@@ -84,7 +84,7 @@ impl Registers {
     /// Where to start unwinding a thread that was interrupted before the instruction at `ip`.
     #[inline(always)]
     pub fn interrupted(&self) -> Cursor {
-        Cursor { pc: self.ip, sp: self.sp, bp: self.bp, bx: self.bx }
+        Cursor { pc: self.ip | INTERRUPTED, sp: self.sp, bp: self.bp, bx: self.bx }
     }
 
     /// Where to start unwinding a thread that is coming back from a call or a system call.

@@ -8,6 +8,9 @@ use crate::arch::signal_frame;
 /// The deepest stack that is kept, in frames.
 pub const MAX_FRAMES: usize = 1024;
 
+/// Set in a `pc` that is the very instruction to run next, because a fault or a signal came before it.
+pub const INTERRUPTED: u64 = 1 << 63;
+
 /// The registers of one frame, as far as unwinding needs them. Zero stands for a value that is not known.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -109,8 +112,8 @@ fn leave_signal_frame(cursor: &mut Cursor, read: impl Fn(u64) -> u64) -> Step {
     cursor.bp = read(saved.wrapping_add(signal_frame::BP));
     cursor.bx = read(saved.wrapping_add(signal_frame::BX));
     cursor.sp = read(saved.wrapping_add(signal_frame::SP));
-    cursor.pc = read(saved.wrapping_add(signal_frame::IP));
-    if cursor.pc == 0 { Step::Cut } else { Step::Caller }
+    cursor.pc = read(saved.wrapping_add(signal_frame::IP)) | INTERRUPTED;
+    if cursor.pc == INTERRUPTED { Step::Cut } else { Step::Caller }
 }
 
 /// The key under which the rule for `pc` is stored. `layout` is a random number that stands for one arrangement

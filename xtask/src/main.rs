@@ -1,17 +1,32 @@
 //! `cargo xtask`: everything that a contributor runs, with the set-up that it needs.
 
+mod bench;
+mod demo;
 mod ebpf;
+mod kernels;
 mod setup;
+mod test;
+mod vm;
 
 use anyhow::Result;
 use clap::Parser;
-use xshell::Shell;
+use xshell::{Shell, cmd};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Compile the probes and update the committed object
+    /// Build leakbpf, trace a leaky program, and draw a flame graph
+    Demo,
+    /// Install what the tests need, and run them here and in guests
+    Test(test::Options),
+    /// Run tests in a QEMU guest on a Debian kernel
+    Vm(vm::Options),
+    /// Measure leakbpf beside its peers
+    Bench(bench::Options),
+    /// Compile the probes, and update the committed object
     BuildEbpf,
+    /// Run clippy on all code, the probes too, with warnings denied
+    Clippy,
 }
 
 fn main() -> Result<()> {
@@ -19,6 +34,15 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(setup::workspace());
     match task {
+        Task::Demo => demo::run(&sh),
+        Task::Test(options) => test::run(&sh, &options),
+        Task::Vm(options) => vm::run(&sh, &options),
+        Task::Bench(options) => bench::run(&sh, &options),
         Task::BuildEbpf => ebpf::build(&sh),
+        Task::Clippy => {
+            cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
+            cmd!(sh, "cargo clippy --package leakbpf --test guest -- -D warnings").run()?;
+            Ok(ebpf::cargo(&sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)
+        }
     }
 }

@@ -106,3 +106,24 @@ pub fn rust_sources(sh: &Shell) -> Result<PathBuf> {
         None => bail!("building the probes needs Rust's sources; run `rustup component add rust-src`"),
     }
 }
+
+/// Builds the release binary, and gives its path.
+pub fn leakbpf(sh: &Shell) -> Result<PathBuf> {
+    debian_packages(sh, &["gcc", "libc6-dev"])?;
+    cmd!(sh, "cargo build --release --package leakbpf").run()?;
+    Ok(target_directory().join("release/leakbpf"))
+}
+
+/// Compiles one of the C programs in tests/workloads, and gives its path.
+pub fn workload(sh: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
+    let program = sh.create_dir(target_directory().join("workloads"))?.join(name);
+    cmd!(sh, "gcc -O2 -g -pthread -D_GNU_SOURCE {flags...} tests/workloads/{name}.c -o {program}")
+        .quiet()
+        .run()?;
+    Ok(program)
+}
+
+/// Lets a run as root use the invoking user's cache.
+pub fn cache_variable() -> Result<String> {
+    Ok(format!("XDG_CACHE_HOME={}", cache()?.parent().context("the cache has no parent")?.display()))
+}

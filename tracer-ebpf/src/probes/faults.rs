@@ -24,9 +24,10 @@ fn user_fault(context: RawTracePointContext) {
 #[raw_tracepoint(tracepoint = "page_fault_kernel")]
 fn kernel_fault(context: RawTracePointContext) {
     let Some(target) = targets::current_target() else { return };
-    // With faults disabled the access just fails. That covers the probes' own reads.
+    // With faults disabled the access just fails. That covers the probes' own reads of a stack. The read of
+    // this count raises it by one.
     let disabled: u32 = field!(kernel::current_task(), task_pagefault_disabled);
-    if disabled != 0 {
+    if disabled > 1 {
         return;
     }
     let registers = kernel::user_registers();

@@ -8,7 +8,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, LruHashMap};
 use tracer_ebpf::arch::PAGE_SIZE;
 use tracer_ebpf::records::{Frames, Header, NO_STACK, STACK_SENT, flag, kind};
-use tracer_ebpf::unwind::{Cursor, MAX_FRAMES, Rule, Step, rule_key};
+use tracer_ebpf::unwind::{Cursor, INTERRUPTED, MAX_FRAMES, Rule, Step, rule_key};
 
 use crate::kernel::{self, field};
 use crate::ring::{self, Wake};
@@ -96,7 +96,7 @@ extern "C" fn walk_frame(slot: u32) -> u32 {
         let Some(rule) = (unsafe { RULES.get(key) }) else { return NO_RULE };
         *cached = (key, *rule);
     }
-    scratch.frames.addresses[scratch.length as usize % MAX_FRAMES] = pc;
+    scratch.frames.addresses[scratch.length as usize % MAX_FRAMES] = pc & !INTERRUPTED;
     scratch.length += 1;
     head.stack = mix(head.stack, pc);
 

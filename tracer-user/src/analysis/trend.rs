@@ -155,27 +155,32 @@ fn without_falls(points: &[Point], floor: &[Point], noise: f64, whole: f64) -> T
     let (first, last) = (steps[0], steps[steps.len() - 1]);
     let (span, quiet) = (floor[last].0 - floor[first].0, end.0 - floor[last].0);
 
+    let end_of_first_burst = bursts[0][bursts[0].len() - 1];
     let is_smooth = longest_gap <= span / 4.0;
     let is_repeated = (is_smooth || bursts.len() >= 3) && span >= whole * MIN_SHARE;
     let goes_on = quiet <= (1.5 * longest_gap).max(whole * QUIET_SHARE / 2.0);
     let thirds = thirds(&floor[first..=last]);
     let is_slowing = thirds[1] < SLOWING * thirds[0] && thirds[2] < SLOWING * thirds[1];
     if is_repeated && goes_on && !is_slowing {
-        let after_first_burst = floor[bursts[0][bursts[0].len() - 1]];
+        // The first burst may be the end of a start-up, so the rate is taken between the later ones.
+        let second = bursts[1.min(bursts.len() - 1)];
+        let from = floor[second[second.len() - 1]];
         let rate = match is_smooth {
             true => usual(thirds) / (span / 3.0),
-            false => (floor[last].1 - after_first_burst.1) / (floor[last].0 - after_first_burst.0),
+            false => (floor[last].1 - from.1) / (floor[last].0 - from.0),
         };
         return Trend::new(Shape::Growing, rise, rate);
     }
 
     // A large early rise can dwarf a leak that goes on after it.
-    let tail = &points[if goes_on { bursts[bursts.len() - 1][0] } else { last }..];
-    if duration(tail) >= whole * MIN_SHARE && !is_too_short(tail) {
-        let trend = classify_part(tail, noise * 4.0, whole);
-        if trend.is_growing() {
-            return trend;
-        }
+    let starts = [(!is_smooth && !is_slowing).then_some(end_of_first_burst), Some(last)];
+    let tails = starts.into_iter().flatten().map(|start| &points[start..]);
+    let tail_noise = if duration(points) < whole { noise } else { noise * 4.0 };
+    let mut tails = tails.filter(|tail| duration(tail) >= whole * MIN_SHARE && !is_too_short(tail));
+    if let Some(trend) =
+        tails.find_map(|tail| Some(classify_part(tail, tail_noise, whole)).filter(Trend::is_growing))
+    {
+        return trend;
     }
     if quiet >= whole * QUIET_SHARE && quiet > longest_gap {
         Trend::new(Shape::Plateau, rise, 0.0)

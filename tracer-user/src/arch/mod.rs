@@ -1,7 +1,10 @@
 //! Everything in the collector that depends on the CPU. The probes' share is `tracer_ebpf::arch`.
 
 pub mod cfi;
+pub mod epilogue;
 pub mod prologue;
+
+use iced_x86::{Instruction, InstructionInfoFactory, OpAccess, Register};
 
 pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
 
@@ -17,4 +20,12 @@ pub fn sets_thread_pointer(registers: &libc::user_regs_struct) -> bool {
 
 pub fn instruction_pointer(registers: &libc::user_regs_struct) -> u64 {
     registers.rip
+}
+
+/// Whether an instruction may change any part of a 64-bit register.
+fn writes(instruction: &Instruction, register: Register) -> bool {
+    InstructionInfoFactory::new().info(instruction).used_registers().iter().any(|used| {
+        used.register().full_register() == register
+            && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+    })
 }

@@ -4,10 +4,9 @@
 //! the price of a second trap. A later instruction serves as well as the entry if every call that matters reaches
 //! it exactly once, with its arguments and its stack pointer as they were.
 
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess, OpKind,
-    Register,
-};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register};
+
+use super::writes;
 
 const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
 const MAX_SKIPPED: usize = 16;
@@ -59,12 +58,8 @@ fn is_emulated(instruction: &Instruction) -> bool {
 
 /// Whether it falls through, and leaves alone what the probe needs.
 fn is_harmless(instruction: &Instruction, needs: Needs) -> bool {
-    let is_needed = |register| register == Register::RSP || ARGUMENTS[..needs.arguments].contains(&register);
-    instruction.flow_control() == FlowControl::Next
-        && InstructionInfoFactory::new().info(instruction).used_registers().iter().all(|used| {
-            matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
-                || !is_needed(used.register().full_register())
-        })
+    let mut needed = ARGUMENTS[..needs.arguments].iter().chain([&Register::RSP]);
+    instruction.flow_control() == FlowControl::Next && !needed.any(|register| writes(instruction, *register))
 }
 
 fn leaves_if_null(test: &Instruction, branch: &Instruction) -> bool {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tracer_ebpf::unwind::Rule;
+use tracer_ebpf::unwind::{INTERRUPTED, Rule};
 
 use super::modules::{Binary, Modules};
 use crate::host::{Mapping, Process, Root, with_inode};
@@ -147,13 +147,16 @@ impl Code {
     }
 
     pub fn rule(&mut self, modules: &mut Modules, pc: u64) -> Rule {
+        let (pc, is_interrupted) = (pc & !INTERRUPTED, pc & INTERRUPTED != 0);
         if self.map.find(Address(pc)).is_none()
             && self.last_miss.is_none_or(|time| time.elapsed() > REREAD_PAUSE)
         {
             self.reread(modules);
             self.last_miss = Some(Instant::now());
         }
-        self.map.find(Address(pc)).map_or(Rule::of_kind(Rule::CUT), |(module, address)| module.rule(address))
+        self.map
+            .find(Address(pc))
+            .map_or(Rule::of_kind(Rule::CUT), |(module, address)| module.rule(address, is_interrupted))
     }
 
     pub fn route(&self, frames: &[u64]) -> Route {

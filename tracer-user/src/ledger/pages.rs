@@ -44,12 +44,14 @@ struct Chunk {
     origins: Option<Box<[Option<OriginId>; CHUNK_PAGES]>>,
     /// Who gets the pages in this range that turn up without a fault of their own.
     heir: Option<(OriginId, Range<usize>)>,
+    /// The last scan found new pages that had no heir. The record of what brought them may be just behind it.
+    has_orphans: bool,
     is_stale: bool,
 }
 
 impl Chunk {
     fn with_flags(flags: [u8; CHUNK_PAGES]) -> Box<Self> {
-        Box::new(Self { flags, origins: None, heir: None, is_stale: false })
+        Box::new(Self { flags, origins: None, heir: None, has_orphans: false, is_stale: false })
     }
 
     fn get(&self, index: usize) -> Page {
@@ -113,6 +115,12 @@ impl Pages {
             let chunk = self.chunk(start);
             chunk.heir = origin.map(|origin| (origin, indexes(start, span)));
             chunk.is_stale = true;
+            for index in indexes(start, span).take(if chunk.has_orphans { CHUNK_PAGES } else { 0 }) {
+                let page = chunk.get(index);
+                if page.has(NEW) && page.origin.is_none() {
+                    chunk.set(index, Page { origin, ..page });
+                }
+            }
         }
     }
 
@@ -176,7 +184,7 @@ impl Pages {
                 continue;
             }
             let chunk = self.chunk(start);
-            chunk.is_stale = false;
+            (chunk.is_stale, chunk.has_orphans) = (false, false);
             for (index, &flags) in indexes.zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
                 let page = match (before.flags, flags) {
@@ -187,6 +195,7 @@ impl Pages {
                     }
                     (0, _) => {
                         let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
+                        chunk.has_orphans |= heir.is_none();
                         Page { flags: flags | NEW, origin: heir.map(|heir| heir.0) }
                     }
                     _ => Page { flags: flags | before.flags & (NEW | COPIED), ..before },

@@ -136,15 +136,20 @@ impl Module {
     }
 
     /// How to find the caller of the code at `address`.
-    pub fn rule(&self, address: u64) -> Rule {
+    pub fn rule(&self, address: u64, is_interrupted: bool) -> Rule {
         /// Entry points are a few lines of assembly, and some have no call frame information.
-        const ENTRY_STUB_BYTES: u64 = 96;
-        match self.call_frames.as_ref().and_then(|frames| frames.rule(&self.bytes, address)) {
-            Some(rule) => rule,
-            None if self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_STUB_BYTES => {
-                Rule::of_kind(Rule::ROOT)
-            }
-            None => Rule::of_kind(Rule::CUT),
-        }
+        const ENTRY_STUB_BYTES: u64 = 64;
+        let is_entry = self.entry != 0 && address.wrapping_sub(self.entry) < ENTRY_STUB_BYTES;
+        let from_instructions = || {
+            let segment = self.segments.iter().find(|segment| segment.addresses.contains(&address))?;
+            let length = segment.addresses.end - segment.addresses.start;
+            let code = self.bytes.get(segment.offset as usize..)?.get(..length as usize)?;
+            let resume = address - segment.addresses.start + u64::from(!is_interrupted);
+            arch::epilogue::rule(code, resume as usize, is_interrupted)
+        };
+        (self.call_frames.as_ref().and_then(|frames| frames.rule(&self.bytes, address)))
+            .or(is_entry.then_some(Rule::of_kind(Rule::ROOT)))
+            .or_else(from_instructions)
+            .unwrap_or(Rule::of_kind(Rule::CUT))
     }
 }

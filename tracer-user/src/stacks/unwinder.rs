@@ -1,6 +1,6 @@
 //! Finishes a stack walk that a probe could not, from the memory that it sent.
 
-use tracer_ebpf::unwind::{Cursor, MAX_FRAMES, Rule, Step};
+use tracer_ebpf::unwind::{Cursor, INTERRUPTED, MAX_FRAMES, Rule, Step};
 
 use crate::ids::{Address, PAGE_SIZE};
 
@@ -35,7 +35,7 @@ pub fn unwind(
     mut rule_at: impl FnMut(u64) -> Rule,
 ) -> bool {
     while frames.len() < MAX_FRAMES {
-        frames.push(cursor.pc);
+        frames.push(cursor.pc & !INTERRUPTED);
         match rule_at(cursor.pc).step(&mut cursor, |address| memory.word(address)) {
             Step::Caller => {}
             Step::Root => return true,
@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_signal_frame_resumes_at_the_interrupted_instruction() {
-        let rules = [(0x100, Rule::of_kind(Rule::SIGNAL)), (0x200, Rule::of_kind(Rule::ROOT))];
+        let rules = [(0x100, Rule::of_kind(Rule::SIGNAL)), (0x200 | INTERRUPTED, Rule::of_kind(Rule::ROOT))];
         assert_eq!(walk(0, &[(160, BASE + 2048), (168, 0x200)], &rules), (vec![0x100, 0x200], true));
     }
 

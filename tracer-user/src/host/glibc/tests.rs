@@ -1,1 +1,102 @@
+use std::collections::HashMap;
+use std::time::Duration;
 
+use proptest::prelude::*;
+
+use super::*;
+
+const DATA: u64 = 0x7000_0000;
+const ARENA: u64 = DATA + 0xc80;
+const HEAP: u64 = 0x5000_0000;
+const TOP: u64 = HEAP + 0x9000;
+
+/// Memory that is zero wherever it has not been set.
+#[derive(Clone, Debug)]
+struct Image(HashMap<u64, u64>);
+
+impl Words for Image {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        Some(self.0.get(&address).copied().unwrap_or(0))
+    }
+}
+
+/// An arena with two chunks in its unsorted bin, and if it has fast bins, two in the first of those.
+fn image(bins_offset: u64, mixes_links: bool) -> Image {
+    let bins = ARENA + bins_offset;
+    let mut words =
+        HashMap::from([(bins - TOP_BEFORE_BINS, TOP), (TOP + 8, 0x1001), (bins + NEXT_AFTER_BINS, ARENA)]);
+    for bin in (0..BINS).map(|index| bins + index * 16) {
+        words.extend([(bin, bin - HEADER), (bin + 8, bin - HEADER)]);
+    }
+    let (head, first, second) = (bins - HEADER, HEAP + 0x1000, HEAP + 0x4000);
+    for (chunk, next, previous) in [(head, first, second), (first, second, head), (second, head, first)] {
+        words.extend([(chunk + HEADER, next), (chunk + HEADER + 8, previous)]);
+    }
+    words.extend([(first + 8, 0x2001), (second + 8, 0x3001)]);
+    if bins_offset > FAST_BINS_BEFORE_BINS {
+        words.insert(bins - FAST_BINS_BEFORE_BINS, HEAP);
+        for (chunk, next) in [(HEAP, HEAP + 0x100), (HEAP + 0x100, 0)] {
+            let mask = if mixes_links { (chunk + HEADER) >> 12 } else { 0 };
+            words.extend([(chunk + 8, 0x21), (chunk + HEADER, next ^ mask)]);
+        }
+    }
+    Image(words)
+}
+
+fn walk(image: &mut Image) -> Option<Walk> {
+    MainArena::find(image, &Address(DATA).span(2 * PAGE_SIZE))?
+        .walk(image, Instant::now() + Duration::from_secs(60))
+}
+
+fn free_sizes(walk: &Walk) -> Vec<u64> {
+    walk.arenas[0].free.iter().map(|chunk| chunk.span.end - chunk.span.start).collect()
+}
+
+#[test]
+fn the_free_chunks_are_found_in_each_layout() {
+    for (bins_offset, mixes_links) in [(112, true), (112, false), (104, false)] {
+        assert_eq!(
+            free_sizes(&walk(&mut image(bins_offset, mixes_links)).unwrap()),
+            [0x20, 0x20, 0x2000, 0x3000, 0x1000]
+        );
+    }
+    assert_eq!(free_sizes(&walk(&mut image(24, true)).unwrap()), [0x2000, 0x3000, 0x1000]);
+}
+
+#[test]
+fn a_list_is_followed_only_while_its_back_links_agree() {
+    let mut image = image(24, true);
+    image.0.insert(HEAP + 0x4000 + HEADER + 8, HEAP);
+    assert_eq!(free_sizes(&walk(&mut image).unwrap()), [0x2000, 0x1000]);
+}
+
+#[test]
+fn a_fast_bin_that_loops_ends_the_walk_as_not_whole() {
+    let mut image = image(112, false);
+    image.0.insert(HEAP + 0x100 + HEADER, HEAP);
+    assert!(!walk(&mut image).unwrap().is_whole);
+}
+
+#[test]
+fn other_data_is_not_taken_for_an_arena() {
+    let list_head = DATA + 0x900;
+    assert!(
+        walk(&mut Image([(list_head, list_head - HEADER), (list_head + 8, list_head - HEADER)].into()))
+            .is_none()
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(256))]
+
+    #[test]
+    fn a_damaged_heap_never_gives_a_byte_twice(damage in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![any::<u64>(), Just(u64::MAX - 15), HEAP..TOP]), 1..30)) {
+        let mut image = image(112, true);
+        let mut addresses: Vec<u64> = image.0.keys().copied().collect();
+        addresses.sort_unstable();
+        image.0.extend(damage.iter().map(|(index, word)| (*index.get(&addresses), *word)));
+        for arena in walk(&mut image).iter().flat_map(|walk| &walk.arenas) {
+            prop_assert!(arena.free.windows(2).all(|pair| pair[0].span.end <= pair[1].span.start));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Benchmarks. Times drift from run to run, so each compares leakbpf with its peers within one run.
+
+mod exact;
+mod peers;
+mod process;
+mod scale;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use xshell::Shell;
+
+use crate::setup;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    /// What a malloc and free cost in exact mode, beside BCC memleak
+    Exact,
+    /// The time to start, and the collector's memory and CPU time by the number of live blocks
+    Scale,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only these parts
+    #[arg(value_enum)]
+    parts: Vec<Part>,
+    /// All is built, and this is the run as root
+    #[arg(long, hide = true)]
+    prepared: bool,
+}
+
+pub struct Programs {
+    leakbpf: PathBuf,
+    workload: PathBuf,
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    if !options.prepared {
+        setup::leakbpf(sh)?;
+        // BCC needs frame pointers to see the stack. leakbpf does not use them.
+        setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
+        peers::install(sh)?;
+        let variables =
+            [format!("CARGO_TARGET_DIR={}", setup::target_directory().display()), setup::cache_variable()?];
+        let again = setup::as_root(sh, &variables, std::env::current_exe()?);
+        return Ok(again.args(std::env::args_os().skip(1)).arg("--prepared").quiet().run()?);
+    }
+    let target = setup::target_directory();
+    let programs =
+        Programs { leakbpf: target.join("release/leakbpf"), workload: target.join("workloads/bench") };
+    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+        match part {
+            Part::Exact => exact::run(&programs)?,
+            Part::Scale => scale::run(&programs)?,
+        }
+    }
+    Ok(())
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -1,0 +1,50 @@
+//! Installs and starts the tools that leakbpf is compared with.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use super::process::Running;
+use crate::setup;
+
+fn headers() -> Result<PathBuf> {
+    Ok(setup::cache()?.join("bcc-headers"))
+}
+
+pub fn install(sh: &Shell) -> Result<()> {
+    setup::debian_packages(sh, &["bpfcc-tools", "linux-headers-amd64"])?;
+    let merged = headers()?;
+    if merged.exists() {
+        return Ok(());
+    }
+    // BCC compiles its probes against kernel headers. Debian's do, whatever kernel is running, once their two
+    // halves are in one tree.
+    let installed = sh.read_dir("/usr/src")?;
+    let draft = sh.create_dir(merged.with_extension("draft"))?;
+    for half in ["-common", "-amd64"] {
+        let tree = installed
+            .iter()
+            .rfind(|path| path.to_string_lossy().ends_with(half))
+            .context("no kernel headers")?;
+        cmd!(sh, "cp -rL {tree}/include {tree}/arch {draft}").quiet().run()?;
+    }
+    Ok(std::fs::rename(draft, merged)?)
+}
+
+/// BCC memleak on one process. It returns once the probes are live.
+pub fn memleak(pid: u32) -> Result<Running> {
+    // It needs tracefs, which is mounted for it alone.
+    let script =
+        r#"mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec memleak-bpfcc --top 1 -p "$0" 2"#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, &pid.to_string()]);
+    command
+        .env("BCC_KERNEL_SOURCE", headers()?)
+        .env("PYTHONUNBUFFERED", "1")
+        .stderr(std::process::Stdio::null());
+    let mut memleak = Running::start(&mut command)?;
+    memleak.line_with("Top 1 stacks").context("BCC memleak did not start")?;
+    Ok(memleak)
+}

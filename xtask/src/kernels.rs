@@ -1,0 +1,125 @@
+//! Fetches Debian kernels for guests. They are unpacked into the cache, never installed.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::setup;
+
+/// For a 9p root and a RAM disk, in an order in which they load. Some kernels have a few of them built in.
+const MODULES: [&str; 11] = [
+    "virtio",
+    "virtio_ring",
+    "virtio_pci_legacy_dev",
+    "virtio_pci_modern_dev",
+    "virtio_pci",
+    "netfs",
+    "fscache",
+    "9pnet",
+    "9pnet_virtio",
+    "9p",
+    "brd",
+];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Version {
+    #[value(name = "5.10")]
+    V5_10,
+    #[value(name = "6.1")]
+    V6_1,
+    #[value(name = "6.12")]
+    V6_12,
+}
+
+pub struct Kernel {
+    pub image: PathBuf,
+    /// Uncompressed, and named so that they sort in loading order.
+    pub modules: PathBuf,
+}
+
+impl Version {
+    /// Its number, and the Debian release that has it.
+    pub fn source(self) -> (&'static str, &'static str) {
+        match self {
+            Self::V5_10 => ("5.10", "bullseye"),
+            Self::V6_1 => ("6.1", "bookworm"),
+            Self::V6_12 => ("6.12", "bookworm"),
+        }
+    }
+}
+
+pub fn fetch(sh: &Shell, version: Version) -> Result<Kernel> {
+    let (number, release) = version.source();
+    let directory = sh.create_dir(setup::cache()?.join(format!("linux-{number}")))?;
+    let kernel = Kernel { image: directory.join("vmlinuz"), modules: directory.join("modules") };
+    if kernel.image.exists() {
+        return Ok(kernel);
+    }
+    setup::debian_packages(sh, &["debian-archive-keyring", "xz-utils"])?;
+    let work = tempfile::tempdir_in(&directory)?;
+    let _inside = sh.push_dir(work.path());
+    download(sh, work.path(), number, release)?;
+
+    sh.create_dir(&kernel.modules)?;
+    let files = cmd!(sh, "find unpacked -type f").quiet().read()?;
+    let named = |is_wanted: &dyn Fn(&str) -> bool| {
+        files.lines().find(|path| path.rsplit('/').next().is_some_and(is_wanted))
+    };
+    for (position, module) in MODULES.iter().enumerate() {
+        if let Some(path) = named(&|name| name.trim_end_matches(".xz") == format!("{module}.ko")) {
+            let bytes = cmd!(sh, "xz --decompress --stdout --force {path}").quiet().output()?.stdout;
+            sh.write_file(kernel.modules.join(format!("{position:02}-{module}.ko")), bytes)?;
+        }
+    }
+    // Last, as its presence says that all is there.
+    let image = named(&|name| name.starts_with("vmlinuz")).context("the package has no kernel")?;
+    std::fs::rename(work.path().join(image), &kernel.image)?;
+    Ok(kernel)
+}
+
+/// Uses package lists of its own, since the release need not be this machine's.
+fn download(sh: &Shell, work: &Path, number: &str, release: &str) -> Result<()> {
+    let listed = cmd!(sh, "apt-get indextargets --no-release-info --format $(REPO_URI)").quiet().read()?;
+    let mirror =
+        listed.lines().find(|uri| uri.ends_with("/debian/")).unwrap_or("http://deb.debian.org/debian/");
+    let source = format!(
+        "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {}",
+        mirror.trim_end_matches('/')
+    );
+    sh.write_file(
+        "sources.list",
+        format!("{source} {release} main\n{source}-security {release}-security main\n"),
+    )?;
+    sh.create_dir("lists/partial")?;
+    sh.write_file("status", "")?;
+    let paths = [
+        ("Etc::SourceList", "sources.list"),
+        ("Etc::SourceParts", "none"),
+        ("State::Lists", "lists"),
+        ("State::status", "status"),
+        ("Cache", "."),
+    ];
+    let options = paths.map(|(option, name)| format!("-oDir::{option}={}", work.join(name).display()));
+    let options =
+        &[&options[..], &["-oAPT::Sandbox::User=root".into(), "-oAcquire::Check-Valid-Until=false".into()]]
+            .concat();
+    // An old release's security archive may be gone, and its main one is enough.
+    cmd!(sh, "apt-get -qq {options...} update").quiet().ignore_status().run()?;
+
+    let pattern =
+        format!(r"^linux-image-{}\.[-+.0-9]*(deb[0-9]+)?-amd64-unsigned$", number.replace('.', r"\."));
+    let found = cmd!(sh, "apt-cache {options...} search --names-only {pattern}").quiet().read()?;
+    let numbers =
+        |name: &&str| name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u32>>();
+    let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+    let package = newest.with_context(|| format!("Debian {release} has no Linux {number}"))?;
+    eprintln!("Fetching {package}");
+    cmd!(sh, "apt-get -qq {options...} download {package}").quiet().run()?;
+    let archive = sh
+        .read_dir(".")?
+        .into_iter()
+        .find(|path| path.extension().is_some_and(|extension| extension == "deb"));
+    let archive = archive.context("apt fetched no package")?;
+    Ok(cmd!(sh, "dpkg-deb --extract {archive} unpacked").quiet().run()?)
+}

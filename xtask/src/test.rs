@@ -1,0 +1,90 @@
+//! The whole test suite: unit tests, end-to-end tests on this kernel, and the same on older ones.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use xshell::{Shell, cmd};
+
+use crate::kernels::Version;
+use crate::{ebpf, setup, vm};
+
+const PACKAGES: [&str; 10] = [
+    "gcc",
+    "g++",
+    "libc6-dev",
+    "binutils",
+    "musl-tools",
+    "valgrind",
+    "perl",
+    "sqlite3",
+    "util-linux",
+    "bsdutils",
+];
+const CORPUS_REPEATS: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Skip the guests and the verdict corpus
+    #[arg(long, conflicts_with = "full")]
+    quick: bool,
+    /// Also repeat the verdict corpus, and run every guest test on every kernel
+    #[arg(long)]
+    full: bool,
+    /// Run only the end-to-end tests whose names contain one of these, on this kernel
+    #[arg(conflicts_with_all = ["quick", "full"])]
+    filters: Vec<String>,
+}
+
+/// The test programs that need root.
+pub struct Suites {
+    pub e2e: PathBuf,
+    pub guest: PathBuf,
+}
+
+pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    if !options.filters.is_empty() {
+        return e2e(sh, &build(sh)?, &options.filters.iter().map(String::as_str).collect::<Vec<_>>());
+    }
+    // First, as it checks the committed object, which the next step rebuilds.
+    cmd!(sh, "cargo test --package xtask").run()?;
+    ebpf::build(sh)?;
+    let suites = build(sh)?;
+    cmd!(sh, "cargo test --release --package leakbpf --bins").run()?;
+    e2e(sh, &suites, &["--skip", "corpus::"])?;
+    if options.quick {
+        return Ok(());
+    }
+    for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
+        e2e(sh, &suites, &["corpus::"])?;
+    }
+    vm::test(sh, &suites, Version::V6_1, &[])?;
+    for version in [Version::V5_10, Version::V6_12] {
+        vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;
+    }
+    Ok(())
+}
+
+fn e2e(sh: &Shell, suites: &Suites, arguments: &[&str]) -> Result<()> {
+    // The tests mostly wait, so more of them run at once than there may be cores.
+    Ok(setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "3"]).args(arguments).run()?)
+}
+
+/// Builds the test programs and their workloads, without root.
+pub fn build(sh: &Shell) -> Result<Suites> {
+    setup::debian_packages(sh, &PACKAGES)?;
+    let messages = cmd!(sh, "cargo test --release --package leakbpf --test e2e --test guest --no-run")
+        .arg("--message-format=json-render-diagnostics")
+        .read()?;
+    let program = |name: &str| {
+        let mut messages =
+            messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+        let artifact =
+            messages.find(|message| message["target"]["name"] == name && message["executable"].is_string());
+        artifact
+            .and_then(|artifact| Some(PathBuf::from(artifact["executable"].as_str()?)))
+            .context("cargo built no tests")
+    };
+    let suites = Suites { e2e: program("e2e")?, guest: program("guest")? };
+    sh.cmd(&suites.e2e).args(["--quiet", "the_workloads_build"]).run()?;
+    Ok(suites)
+}
