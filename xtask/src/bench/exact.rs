@@ -17,7 +17,7 @@ pub fn run(programs: &Programs) -> Result<()> {
     println!("|---|---|---|---|---|---|---|---|");
     for (depth, threads) in CASES {
         let mut targets: [Running; 3] =
-            [programs.start_workload()?, programs.start_workload()?, programs.start_workload()?];
+            [programs.start_workload()?, programs.start_workload()?, programs.start_workload_for_memleak()?];
         let leakbpf = programs.attach(targets[1].pid(), &["--mode", "exact"])?;
         let _memleak = peers::memleak(targets[2].pid())?;
         let mut times = [const { Vec::new() }; 3];

@@ -13,8 +13,13 @@ fn headers() -> Result<PathBuf> {
     Ok(setup::cache()?.join("bcc-headers"))
 }
 
+pub fn libraries() -> Result<PathBuf> {
+    Ok(setup::cache()?.join("bcc-libraries"))
+}
+
 pub fn install(sh: &Shell) -> Result<()> {
     setup::debian_packages(sh, &["bpfcc-tools", "linux-headers-amd64"])?;
+    sh.copy_file("/lib/x86_64-linux-gnu/libc.so.6", sh.create_dir(libraries()?)?)?;
     let merged = headers()?;
     if merged.exists() {
         return Ok(());
@@ -36,14 +41,10 @@ pub fn install(sh: &Shell) -> Result<()> {
 /// BCC memleak on one process. It returns once the probes are live.
 pub fn memleak(pid: u32) -> Result<Running> {
     // It needs tracefs, which is mounted for it alone.
-    let script =
-        r#"mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec memleak-bpfcc --top 1 -p "$0" 2"#;
+    let script = r#"mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec memleak-bpfcc --top 1 -p "$0" -O "$1" 2"#;
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-c", script, &pid.to_string()]);
-    command
-        .env("BCC_KERNEL_SOURCE", headers()?)
-        .env("PYTHONUNBUFFERED", "1")
-        .stderr(std::process::Stdio::null());
+    command.args(["--mount", "sh", "-c", script, &pid.to_string()]).arg(libraries()?.join("libc.so.6"));
+    command.env("BCC_KERNEL_SOURCE", headers()?).env("PYTHONUNBUFFERED", "1");
     let mut memleak = Running::start(&mut command)?;
     memleak.line_with("Top 1 stacks").context("BCC memleak did not start")?;
     Ok(memleak)

@@ -72,7 +72,17 @@ impl Drop for Running {
 
 impl Programs {
     pub fn start_workload(&self) -> Result<Running> {
-        let mut workload = Running::start(&mut Command::new(&self.workload))?;
+        self.start(&mut Command::new(&self.workload))
+    }
+
+    /// Debian's BCC puts its probes on with a setting that no other tracer's probe on the same instruction may
+    /// differ from. So that both can run at once, BCC's target gets a copy of the C library.
+    pub fn start_workload_for_memleak(&self) -> Result<Running> {
+        self.start(Command::new(&self.workload).env("LD_LIBRARY_PATH", super::peers::libraries()?))
+    }
+
+    fn start(&self, command: &mut Command) -> Result<Running> {
+        let mut workload = Running::start(command)?;
         workload.line_with("ready")?;
         Ok(workload)
     }
