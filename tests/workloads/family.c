@@ -8,8 +8,6 @@ SITE void in_parent(void) { keep(malloc(201)); }
 SITE void in_child(void) { keep(malloc(202)); }
 SITE void before_exec(void) { keep(malloc(203)); }
 
-static void pause_for_probes(void) { usleep(getenv("SLOW_MACHINE") ? 5000 * 1000 : 1000 * 1000); }
-
 static void *exec_from_thread(void *arguments) {
     before_exec();
     execv(*(char **)arguments, arguments);
@@ -21,7 +19,7 @@ int main(int count, char **arguments) {
     ready();
     in_parent();
     if (fork() == 0) {
-        pause_for_probes();
+        pause_for_tracer();
         in_child();
         _exit(7);
     }
@@ -39,13 +37,13 @@ int main(int count, char **arguments) {
         if (fork() != 0) continue;
         dup2(input[0], 0);
         dup2(open("/dev/null", O_WRONLY), 1);
-        pause_for_probes();
+        pause_for_tracer();
         pthread_t thread;
         if (!from_thread) exec_from_thread(arguments + 1);
         pthread_create(&thread, NULL, exec_from_thread, arguments + 1);
         pause();
     }
-    pause_for_probes(), pause_for_probes();
+    pause_for_tracer(), pause_for_tracer();
     close(input[1]);
     while (wait(NULL) > 0) {}
     done();

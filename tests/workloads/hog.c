@@ -16,7 +16,7 @@ SITE void half_swapped(void) {
 
 SITE void spike(void) {
     void *block = filled(malloc(64 * MIB), 64 * MIB);
-    usleep(500 * 1000);
+    pause_for_tracer();
     free(block);
 }
 

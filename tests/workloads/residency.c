@@ -8,6 +8,15 @@ enum { POPULATE_WRITE = 23, COLLAPSE = 25 };
 static int zeros;
 
 #define INLINE static inline __attribute__((always_inline))
+
+// The margins stay out of the neighbours' huge pages.
+INLINE char *map_range(void) {
+    char *whole = map_anonymous(SIZE + 2 * MIB, 0), *start = huge_aligned(whole);
+    mprotect(whole, start - whole, PROT_NONE);
+    mprotect(start + SIZE, whole + 2 * MIB - start, PROT_NONE);
+    return start;
+}
+
 INLINE size_t writes(char *start) { return filled(start, SIZE / 2), SIZE / 2; }
 INLINE size_t kernel_writes(char *start) { CHECK(read(zeros, start, SIZE / 2) == SIZE / 2); return SIZE / 2; }
 INLINE size_t locks(char *start) { CHECK(mlock(start, SIZE / 4) == 0); return SIZE / 4; }
@@ -45,7 +54,7 @@ INLINE size_t collapses(char *start) {
     static char *way##_range;                                                                         \
     SITE void older_##way(void) { say("expect older_" #way " %zu", way(way##_range)); keep(NULL); }   \
     SITE void new_##way(void) {                                                                       \
-        say("expect new_" #way " %zu", way(huge_aligned(map_anonymous(SIZE + 2 * MIB, 0))));          \
+        say("expect new_" #way " %zu", way(map_range()));                                        \
         keep(NULL);                                                                                   \
     }
 WAYS(DEFINE)
@@ -75,7 +84,7 @@ SITE void new_half_used_block(void) {
 
 int main(int count, char **arguments) {
     CHECK(count == 2 && (zeros = open("/dev/zero", O_RDONLY)) >= 0);
-#define PREPARE(way) way##_range = huge_aligned(map_anonymous(SIZE + 2 * MIB, 0));
+#define PREPARE(way) way##_range = map_range();
     WAYS(PREPARE)
     ready();
 #define RUN(way) older_##way(), new_##way();

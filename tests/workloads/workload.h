@@ -78,6 +78,9 @@ static inline __attribute__((noreturn)) void done(void) {
     _exit(0);
 }
 
+// Long enough for the tracer to react to what has just happened, in an emulated guest too.
+static inline void pause_for_tracer(void) { sleep(getenv("SLOW_MACHINE") ? 5 : 1); }
+
 static inline double seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

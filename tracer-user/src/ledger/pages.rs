@@ -129,6 +129,10 @@ impl Pages {
         intersection(region, &chunk_start(address).span(CHUNK_BYTES))
     }
 
+    pub fn is_empty_around(&self, address: Address) -> bool {
+        !self.chunks.contains_key(&chunk_start(address))
+    }
+
     pub fn mark_known(&mut self, span: Span) {
         self.known.insert(span);
     }

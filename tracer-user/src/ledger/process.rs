@@ -208,9 +208,12 @@ impl Process {
             Backing::File | Backing::Shared { .. } => RESIDENT | NEW | FILE,
         };
         let origin = by.map(|by| self.origins.id(by));
+        let neighbourhood = Pages::neighbourhood(address, &span);
+        // The first fault in a neighbourhood may bring all of it.
+        self.touched_bytes +=
+            if self.pages.is_empty_around(address) { length(&neighbourhood) } else { PAGE_SIZE };
         self.pages.set(address, Page { flags, origin });
-        self.pages.bequeath(&Pages::neighbourhood(address, &span), origin);
-        self.touched_bytes += PAGE_SIZE;
+        self.pages.bequeath(&neighbourhood, origin);
     }
 
     fn absorb(&mut self, time: Time, census: Census) {
