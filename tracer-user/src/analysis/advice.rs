@@ -45,7 +45,7 @@ fn for_leak(report: &ProcessReport) -> Option<&'static str> {
             "It writes to pages that it shares with its parent. Keep shared data read-only: in Python, use arrays in \
              place of lists of objects, and call gc.freeze() before forking.",
         ),
-        Memory::MemoryFiles => {
+        Memory::SharedFiles => {
             Some("Files in memory last until they are removed. Unlink or close each when it is done with.")
         }
         Memory::HeapPages => Some("Trace it with --mode exact to see which blocks are kept."),

@@ -152,7 +152,7 @@ impl From<Memory> for Kind {
     fn from(memory: Memory) -> Self {
         match memory {
             Memory::Blocks => Self::Heap,
-            Memory::Mappings | Memory::MemoryFiles => Self::Mapping,
+            Memory::Mappings | Memory::SharedFiles => Self::Mapping,
             Memory::TouchedPages | Memory::HeapPages | Memory::CopiedPages => Self::Pages,
         }
     }

@@ -24,14 +24,16 @@ pub enum Whereabouts {
 
 /// By inode number, which for a segment is its id.
 #[derive(Default)]
-pub struct MemoryFiles(BTreeMap<(u64, bool), (Whereabouts, Option<(Time, By)>)>);
+pub struct MemoryFiles(BTreeMap<(u64, bool), (Whereabouts, Creation)>);
+
+type Creation = Option<(Time, By)>;
 
 pub fn is_in_memory(path: &Path) -> bool {
     statfs(path).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC)
 }
 
 impl MemoryFiles {
-    pub fn add(&mut self, inode: u64, whereabouts: Whereabouts, created: Option<(Time, By)>) {
+    pub fn add(&mut self, inode: u64, whereabouts: Whereabouts, created: Creation) {
         if self.0.len() < MAX_FILES {
             self.0
                 .entry((inode, matches!(whereabouts, Whereabouts::Segment)))

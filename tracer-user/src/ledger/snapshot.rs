@@ -199,7 +199,7 @@ pub enum Memory {
     Blocks,
     Mappings,
     /// Files in tmpfs, memfds and System V segments, as far as they are not mapped.
-    MemoryFiles,
+    SharedFiles,
     /// First touches in a mapping from before the trace.
     TouchedPages,
     /// First touches in a heap whose blocks are not traced. They show who extended it, not who holds it.

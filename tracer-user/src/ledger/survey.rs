@@ -179,7 +179,7 @@ impl Surveyor<'_> {
             self.totals.in_files += unmapped;
             if let Some((born, by)) = file.created.filter(|_| unmapped > 0) {
                 let period = self.period(born);
-                let tally = self.tallies.entry((Memory::MemoryFiles, by)).or_default();
+                let tally = self.tallies.entry((Memory::SharedFiles, by)).or_default();
                 tally.add_born(unmapped, period);
                 tally.resident += unmapped;
                 tally.count += 1;

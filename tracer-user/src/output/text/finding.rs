@@ -82,7 +82,7 @@ fn figures(finding: &Finding, sites: &[&Site]) -> String {
     let noun = match sites[0].memory {
         Memory::Blocks => "block",
         Memory::Mappings => "mapping",
-        Memory::MemoryFiles => "shared memory file",
+        Memory::SharedFiles => "shared memory file",
         Memory::TouchedPages => "touched page",
         Memory::HeapPages => "heap page",
         Memory::CopiedPages => "copied page",
