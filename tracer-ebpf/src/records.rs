@@ -47,6 +47,8 @@ pub mod kind {
     pub const EXEC: u16 = 13;
     /// [`Exit`](super::Exit)
     pub const EXIT: u16 = 14;
+    /// [`Bytes`](super::Bytes), with the number of a window of heap tracing whose allowance is spent.
+    pub const WINDOW_END: u16 = 15;
 }
 
 /// Bits of [`Header::flags`].

@@ -37,6 +37,35 @@ impl LastState {
     pub const UNSET: Self = Self { counters: [0; 4], peak_pages: 0, is_counted: 0, is_oom_victim: 0 };
 }
 
+/// What a process may be made to spend, by its pid as the tracer sees it. Only the collector writes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Gate {
+    /// The number of the window in which heap calls are recorded, or zero between windows.
+    pub window: u64,
+    /// The window ends when [`Meter::heap_ns`] passes this.
+    pub limit_ns: u64,
+    /// What one hit of a heap probe costs, apart from walking the stack.
+    pub hit_ns: u32,
+    /// One in this many faults, plus one, is recorded. It is one less than a power of two.
+    pub fault_mask: u32,
+}
+
+/// What a process has spent, by the same key. Only the probes write it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Meter {
+    pub heap_ns: u64,
+    /// The time taken to record faults, and system calls.
+    pub fault_ns: u64,
+    pub syscall_ns: u64,
+    /// These two are estimated from samples.
+    pub syscalls: u64,
+    pub faults: u64,
+    pub recorded_faults: u64,
+    pub ended_window: u64,
+}
+
 /// What the probes need to know about the tracer, and what they tell it in return.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -8,7 +8,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
 use crate::ids::Pid;
 use crate::output::{Format, Weight};
-use crate::units::parse_duration;
+use crate::units::{parse_duration, parse_percent, parse_size};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -56,6 +56,14 @@ pub struct TraceOptions {
     /// What to trace
     #[arg(long, value_enum, default_value = "auto")]
     pub mode: Mode,
+
+    /// The slowdown that auto mode may cause
+    #[arg(long, value_name = "PERCENT", default_value = "3%", value_parser = parse_percent)]
+    pub max_overhead: f64,
+
+    /// The collector's memory cap; at it, any mode keeps a sample of the blocks
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_size)]
+    pub max_memory: u64,
 
     /// Stop after this long [default: at Ctrl-C, SIGTERM or the last target's exit]
     #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
@@ -117,7 +125,7 @@ pub struct OutputOptions {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
-    /// The same as exact
+    /// Stay within --max-overhead: exact while that is affordable, estimated otherwise
     Auto,
     /// Every allocator call, system call and page fault, whatever it costs
     Exact,

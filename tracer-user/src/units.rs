@@ -71,6 +71,39 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "give a time above zero, such as 30, 30s, 5m or 1h30m".into())
 }
 
+/// Gives a share of one. The percent sign may be left out.
+pub fn parse_percent(text: &str) -> Result<f64, String> {
+    let percent = text
+        .trim()
+        .trim_end_matches('%')
+        .trim()
+        .parse()
+        .ok()
+        .filter(|percent| (0.01..=100.0).contains(percent));
+    percent
+        .map(|percent: f64| percent / 100.0)
+        .ok_or_else(|| "give a percentage from 0.01 to 100, such as 3%".into())
+}
+
+/// Every prefix is binary, as it is to Slurm and Docker.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|prefix| ["", "b", "i", "ib"].iter().any(|end| unit == format!("{prefix}{end}")));
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * 1024_f64.powi(power as i32));
+    bytes
+        .filter(|bytes| *bytes >= f64::from(1 << 20))
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| "give a size of 1MiB or more, such as 512MiB or 1.5G".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -82,6 +115,19 @@ mod tests {
         assert_eq!(
             format!("{}, {}", Count(1_234_567, "block"), Count(2, "process")),
             "1,234,567 blocks, 2 processes"
+        );
+    }
+
+    #[test]
+    fn sizes_and_percentages_are_read_as_people_type_them() {
+        assert_eq!(
+            ["512MiB", "1.5 G", "2048k", "1mb"].map(parse_size),
+            [512 << 20, 3 << 29, 2 << 20, 1 << 20].map(Ok)
+        );
+        assert!(["512", "-1G", "1x", "", "G"].iter().all(|text| parse_size(text).is_err()));
+        assert_eq!(
+            ["50%", "50", "0", "x"].map(|text| parse_percent(text).ok()),
+            [Some(0.5), Some(0.5), None, None]
         );
     }
 

@@ -11,14 +11,15 @@ use tracer_ebpf::unwind::Cursor;
 
 use crate::kernel::{self, field};
 use crate::ring::{self, Wake};
-use crate::stack;
 use crate::targets::{self, Traced};
+use crate::{budget, stack};
 
 #[raw_tracepoint(tracepoint = "page_fault_user")]
 fn user_fault(context: RawTracePointContext) {
     let Some(target) = targets::current_target() else { return };
+    let Some(weight) = budget::fault_weight(target) else { return };
     let registers: Registers = kernel::read(context.arg(1));
-    report(&context, target, registers.interrupted());
+    report(&context, target, registers.interrupted(), weight);
 }
 
 #[raw_tracepoint(tracepoint = "page_fault_kernel")]
@@ -30,15 +31,16 @@ fn kernel_fault(context: RawTracePointContext) {
     if disabled > 1 {
         return;
     }
+    let Some(weight) = budget::fault_weight(target) else { return };
     let registers = kernel::user_registers();
     // During exec the address is in the new image, but the registers and the target's entry are the old one's.
     if !matches!(registers.syscall_number(), EXECVE | EXECVEAT) {
-        report(&context, target, registers.returning());
+        report(&context, target, registers.returning(), weight);
     }
 }
 
 #[inline(always)]
-fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cursor) {
+fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cursor, weight: i64) {
     let address: u64 = context.arg(0);
     let error: u64 = context.arg(2);
     if address >= USER_END || error & fault::INSTRUCTION != 0 {
@@ -58,4 +60,9 @@ fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cu
         record.stack = stack::capture(&record.header, traced.target.layout, start);
     }
     ring::send(&record, Wake::Later, Loss::Fault);
+    budget::charge(traced.target, record.header.time_ns, |meter, ns| {
+        kernel::atomic_add(&raw mut meter.fault_ns, ns);
+        kernel::atomic_add(&raw mut meter.faults, weight);
+        kernel::atomic_add(&raw mut meter.recorded_faults, 1);
+    });
 }

@@ -11,7 +11,11 @@ use tracer_ebpf::tables::Loss;
 
 use crate::ring::{self, Wake};
 use crate::targets::{self, Call, Traced};
-use crate::{kernel, stack};
+use crate::{budget, kernel, stack};
+
+/// The probes stay on for a moment after a window. A block that may get a mapping of its own is reported even
+/// then, because its system call is not.
+const LARGE_BLOCK: u64 = 64 << 10;
 
 #[inline(always)]
 fn registers<'a, T>(context: *mut T) -> &'a Registers {
@@ -73,6 +77,7 @@ fn enter_free(context: ProbeContext) {
     let [address, ..] = registers(context.regs).arguments();
     if address != 0
         && let Some(target) = targets::current_target()
+        && budget::heap_hit(target)
     {
         release(targets::header(target, 0, kind::FREE), address);
     }
@@ -93,12 +98,18 @@ fn product(count: u64, size: u64) -> u64 {
 #[inline(always)]
 fn enter(registers: &Registers, size: u64, resized: u64, result_at: u64) {
     let Some(traced) = Traced::current() else { return };
+    let is_open = budget::heap_hit(traced.target);
     let sp = registers.stack_pointer();
     if traced.is_in_allocator(sp) {
         return;
     }
-    traced.thread.call = Call { sp, size, result_at, resizes: resized };
-    if resized != 0 {
+    let kind = match (is_open, resized) {
+        (true, 1..) => kind::RESIZE_END,
+        _ if is_open || size >= LARGE_BLOCK => kind::ALLOC,
+        _ => 0,
+    };
+    traced.thread.call = Call { sp, size, result_at, kind: kind.into() };
+    if kind == kind::RESIZE_END {
         release(traced.header(kind::RESIZE_BEGIN), resized);
     }
 }
@@ -107,6 +118,7 @@ fn enter(registers: &Registers, size: u64, resized: u64, result_at: u64) {
 fn leave_allocator(context: RetProbeContext) {
     let registers = registers(context.regs);
     let Some(traced) = Traced::current() else { return };
+    budget::heap_hit(traced.target);
     let call = &traced.thread.call;
     // A nested call returns deeper in the stack. A tail call returns with the outer one, and the same result.
     if registers.stack_pointer() != call.sp + 8 {
@@ -117,13 +129,17 @@ fn leave_allocator(context: RetProbeContext) {
         result_at if registers.return_value() as u32 == 0 => kernel::read_user_word(result_at),
         _ => 0,
     };
-    let kind = if call.resizes == 0 { kind::ALLOC } else { kind::RESIZE_END };
-    let mut record = Block { header: traced.header(kind), address, size: call.size, stack: NO_STACK };
+    let (kind, size) = (call.kind as u16, call.size);
     traced.thread.call.sp = 0;
-    if address != 0 {
-        record.stack = stack::capture(&record.header, traced.target.layout, registers.returning());
-    } else if kind == kind::ALLOC {
+    if kind == 0 || (address == 0 && kind == kind::ALLOC) {
         return;
     }
+    let mut record = Block { header: traced.header(kind), address, size, stack: NO_STACK };
+    if address != 0 {
+        record.stack = stack::capture(&record.header, traced.target.layout, registers.returning());
+    }
     ring::send(&record, Wake::Later, Loss::Allocation);
+    budget::charge(traced.target, record.header.time_ns, |meter, ns| {
+        kernel::atomic_add(&raw mut meter.heap_ns, ns)
+    });
 }

@@ -98,10 +98,14 @@ pub fn now_ns() -> u64 {
 }
 
 #[inline(always)]
-pub fn random() -> u64 {
+pub fn random_32() -> u32 {
     // SAFETY: the helper has no preconditions.
-    let half = || u64::from(unsafe { helpers::bpf_get_prandom_u32() });
-    half() << 32 | half()
+    unsafe { helpers::bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+pub fn random() -> u64 {
+    u64::from(random_32()) << 32 | u64::from(random_32())
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use tracer_ebpf::tables::Loss;
 use crate::kernel::{self, field};
 use crate::ring::{self, Wake};
 use crate::targets::{self, Traced};
-use crate::{death, files, stack};
+use crate::{budget, death, files, stack};
 
 const PROT_EXEC: u64 = 0x4;
 const MAP_ANONYMOUS: u64 = 0x20;
@@ -40,6 +40,7 @@ fn syscall_enter(context: RawTracePointContext) {
 #[raw_tracepoint(tracepoint = "sys_exit")]
 fn syscall_exit(context: RawTracePointContext) {
     let Some(target) = targets::current_target() else { return };
+    budget::count_syscall(target);
     let number: u64 = kernel::read(context.arg::<u64>(0) + Registers::SYSCALL_NUMBER_OFFSET as u64);
     let opens = matches!(number, OPEN | OPENAT | CREAT | MEMFD_CREATE);
     if !opens
@@ -88,6 +89,9 @@ fn syscall_exit(context: RawTracePointContext) {
         }
     }
     ring::send(&record, wake, if takes_memory { Loss::Allocation } else { Loss::Release });
+    budget::charge(traced.target, record.header.time_ns, |meter, ns| {
+        kernel::atomic_add(&raw mut meter.syscall_ns, ns)
+    });
 }
 
 #[inline(always)]

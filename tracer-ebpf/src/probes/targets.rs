@@ -31,8 +31,8 @@ pub struct Call {
     pub size: u64,
     /// Where `posix_memalign` stores its result, or zero.
     pub result_at: u64,
-    /// Nonzero if it resizes a block.
-    pub resizes: u64,
+    /// The kind of record that its return gives, or zero for none.
+    pub kind: u64,
 }
 
 /// The current thread of a traced process.
@@ -103,7 +103,7 @@ impl Traced {
 extern "C" fn introduce_thread() -> i32 {
     let Some(target) = current_target() else { return 0 };
     let tid = kernel::visible_id(kernel::current_task());
-    let call = Call { sp: 0, size: 0, result_at: 0, resizes: 0 };
+    let call = Call { sp: 0, size: 0, result_at: 0, kind: 0 };
     let thread = Thread { tid: tid.into(), call, previous_break: 0 };
     if THREADS.insert(kernel::current_ids().1, &thread, 0).is_err() {
         ring::count(Loss::TableFull);

@@ -85,6 +85,25 @@ pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
         )),
         _ => {}
     }
+    let overhead = &report.overhead;
+    if report.allocator.is_some() && overhead.heap_traced_percent < 100.0 {
+        notes.push(format!(
+            "To stay within its budget, leakbpf saw heap calls for {:.1}% of the time. Sizes with ~ are estimates; --mode exact sees every call.",
+            overhead.heap_traced_percent.min(99.9)
+        ));
+    }
+    if overhead.budget_percent.is_some_and(|budget| overhead.toll_percent > budget) {
+        notes.push(format!(
+            "The fixed toll on its system calls and faults is {:.1}%, which alone exceeds the budget.",
+            overhead.toll_percent
+        ));
+    }
+    if latest.cost.has_fallen_behind {
+        notes.push("The collector fell behind, and sampled more coarsely.".into());
+    }
+    if latest.cost.is_at_memory_cap {
+        notes.push("The collector reached --max-memory, and keeps a sample of the small blocks. Sizes with ~ are estimates.".into());
+    }
     if let Some(driver) = &latest.context.gpu {
         notes.push(format!("It has a GPU driver loaded ({driver}). Device memory is not seen."));
     }

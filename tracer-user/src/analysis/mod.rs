@@ -75,7 +75,8 @@ pub fn report(traces: &[&Trace], suppressions: &Suppressions) -> Report {
 
 fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions) -> ProcessReport {
     let (latest, losses): (_, &Losses) = (&history.latest, &trace.history.losses);
-    let account = &latest.account;
+    let (account, cost) = (&latest.account, &latest.cost);
+    let percent = |share: f64| (share * 1e4).round() / 1e2;
     let assessed = sites::assess(history, &trace.names, suppressions);
     let judgement = verdict::judge(history, &assessed, losses);
     let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);
@@ -119,6 +120,16 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
         exit_code,
         signal,
         peak: sites::peak(history, &trace.names),
+        overhead: Overhead {
+            percent: percent(cost.time_share),
+            toll_percent: percent(cost.toll_share),
+            budget_percent: cost.budget.map(percent),
+            heap_traced_percent: if matches!(latest.heap_probes, HeapProbes::On { .. }) {
+                percent(cost.window_share)
+            } else {
+                0.0
+            },
+        },
         allocator: match &latest.heap_probes {
             HeapProbes::On { allocator, .. } => Some(allocator.clone()),
             _ => None,

@@ -75,6 +75,7 @@ pub struct ProcessReport {
     pub exit_code: Option<u8>,
     pub signal: Option<u8>,
     pub peak: Peak,
+    pub overhead: Overhead,
     /// The modules whose allocator calls were traced.
     pub allocator: Option<String>,
     pub advice: Option<String>,
@@ -84,6 +85,17 @@ pub struct ProcessReport {
     pub findings: Vec<Finding>,
     /// The likeliest cause first.
     pub sites: Vec<Site>,
+}
+
+/// What the trace cost the process, in percent of its wall-clock time.
+#[derive(Debug, Serialize)]
+pub struct Overhead {
+    pub percent: f64,
+    /// The part that no sampling can lessen.
+    pub toll_percent: f64,
+    pub budget_percent: Option<f64>,
+    /// For how much of the time heap calls were recorded.
+    pub heap_traced_percent: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -182,6 +194,9 @@ pub struct Site {
     pub growth_bytes_per_s: i64,
     pub trend: Shape,
     pub estimated: bool,
+    /// For an estimate, the 95% interval of `retained_bytes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval_bytes: Option<[u64; 2]>,
     /// The part of `retained_bytes` that took the place of older blocks of the same size.
     pub replacing_bytes: u64,
     /// Free resident heap that lies under the site's blocks.

@@ -7,7 +7,7 @@ use super::history::{ProcessHistory, Sample};
 use super::trend::{self, Point, Trend};
 use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
 use crate::ids::{StackId, Tid};
-use crate::ledger::{Held, Memory, ProcessSnapshot};
+use crate::ledger::{Held, Interval, Memory, ProcessSnapshot};
 use crate::stacks::NamedStack;
 
 /// A site's figures are exact, so little of it is noise.
@@ -127,7 +127,10 @@ fn describe(site: Assessed, latest: &ProcessSnapshot, names: &Names) -> Site {
         allocations: site.held.allocations,
         growth_bytes_per_s: site.trend.rate as i64,
         trend: site.trend.shape,
-        estimated: false,
+        estimated: site.held.interval.is_some(),
+        interval_bytes: site.held.interval.map(|Interval { below, above }| {
+            [site.held.retained.saturating_sub(below), site.held.retained + above]
+        }),
         replacing_bytes: site.held.replacing,
         pins_bytes: site.held.pins,
         suppressed: site.is_suppressed,

@@ -42,6 +42,7 @@ pub fn snapshot(ms: u64, site_bytes: &[u64]) -> Snapshot {
         time: Time(ms),
         ended: None,
         heap_probes: HeapProbes::On { allocator: "libc.so.6".into(), late_us: 0 },
+        cost: Cost::default(),
         account: Account {
             now: Counters { anonymous: total, ..Counters::default() },
             growth: Breakdown { heap_live_bytes: total as i64, ..Breakdown::default() },

@@ -29,3 +29,9 @@ fn writes(instruction: &Instruction, register: Register) -> bool {
             && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
     })
 }
+
+/// Starts as an allocator's functions do, and does nothing. A probe on it shows what a trap costs.
+#[unsafe(naked)]
+pub extern "C" fn empty_function() {
+    std::arch::naked_asm!("push rbx", "pop rbx", "ret")
+}

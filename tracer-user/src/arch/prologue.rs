@@ -45,6 +45,11 @@ pub fn probe_offset(function: &[u8], needs: Needs) -> u64 {
     null_check.unwrap_or(fallback)
 }
 
+/// Whether the kernel emulates the first instruction of `code`.
+pub fn starts_emulated(code: &[u8]) -> bool {
+    is_emulated(&Decoder::new(64, code, DecoderOptions::NONE).decode())
+}
+
 fn is_emulated(instruction: &Instruction) -> bool {
     // The kernel emulates only the plain encodings, and a prefix shows in the length.
     match instruction.code() {

@@ -39,7 +39,8 @@ pub struct Code {
 pub enum Route {
     #[default]
     Program,
-    Allocator,
+    /// With how many of its innermost frames are the allocator's.
+    Allocator(usize),
     /// It ends with at least three frames in a library that has an allocator.
     AllocatorLibrary,
     /// It is all in the dynamic loader, which is starting the program.
@@ -63,8 +64,17 @@ impl Code {
         Self { pid, ..self.clone() }
     }
 
-    pub fn sole_allocator_inode(&self) -> Option<u64> {
-        if let [only] = &self.allocators[..] { Some(only.inode) } else { None }
+    /// The inode of the file that has glibc's allocator, if no other can be serving the process.
+    pub fn glibc_inode(&self) -> Option<u64> {
+        if let [only] = &self.allocators[..] { only.is_glibc.then_some(only.inode) } else { None }
+    }
+
+    /// Whether the probe on a `malloc` or a `free` is of the slow kind.
+    pub fn is_single_stepped(&self) -> bool {
+        self.allocators
+            .iter()
+            .flat_map(|binary| &binary.entry_points)
+            .any(|point| point.rank < 2 && !point.is_emulated)
     }
 
     fn place(&mut self, span: Span, binary: &Arc<Binary>, start: u64) {
@@ -169,8 +179,8 @@ impl Code {
         };
         let is_loader = |(module, _)| self.loader.as_ref().is_some_and(|loader| Arc::ptr_eq(loader, module));
         let in_library = places().map_while(|place| allocator(place?.0)).count();
-        if places().flatten().any(is_entry_point) {
-            Route::Allocator
+        if let Some(entry) = places().rposition(|place| place.is_some_and(is_entry_point)) {
+            Route::Allocator(entry + 1)
         } else if !frames.is_empty() && places().all(|place| place.is_some_and(is_loader)) {
             Route::Loader
         } else if (3..frames.len()).contains(&in_library) {

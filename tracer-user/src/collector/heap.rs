@@ -28,6 +28,10 @@ impl Heap {
         Self { late_us: None, ..self }
     }
 
+    pub fn detach(&mut self) {
+        self.probed.clear();
+    }
+
     /// Attaches to the allocators that a process is likely to map next.
     pub fn anticipate(&mut self, probes: &mut Probes, pid: Pid, binaries: &[Arc<Binary>]) {
         if probes.probes_heaps() {
@@ -43,7 +47,7 @@ impl Heap {
             let ended = || "it ended before probes could be attached".to_owned();
             let process = Process::find(pid).ok_or_else(ended)?;
             let attachment =
-                probes.attach(process, &binary.module, &binary.entry_points).map_err(|error| {
+                probes.attach(process, &binary.module.handle(), &binary.entry_points).map_err(|error| {
                     let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
                     Process::find(pid).map_or_else(ended, |_| failure())
                 })?;
@@ -62,6 +66,7 @@ impl Heap {
         pid: Pid,
         code: &Code,
         needed_ns: Option<u64>,
+        is_open: bool,
     ) -> HeapProbes {
         if !probes.probes_heaps() {
             return HeapProbes::Off;
@@ -71,6 +76,7 @@ impl Heap {
         }
         let attached = match code.has_go {
             true => Err("it is a Go program, which return probes can crash".into()),
+            false if !is_open => Ok(()),
             false => self.attach(probes, pid, &code.allocators),
         };
         if let Err(reason) = attached {

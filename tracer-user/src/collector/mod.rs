@@ -1,7 +1,9 @@
 //! Joins the stages on one thread: records from the probes and readings of the host go into the ledger, and
 //! snapshots come out.
 
+mod budget;
 mod code;
+mod governor;
 mod heap;
 mod lessons;
 mod modules;
@@ -21,12 +23,18 @@ use crate::ids::{Pid, ProcessId, StackId};
 use crate::ledger::{Change, HeapProbes, Ledger, Snapshot, Start, Time};
 use crate::probes::{Drain, Probes, Record, monotonic_ns};
 use crate::stacks::{RawStack, StackTable};
+use budget::{Budget, Treasury};
 use code::{Code, NamedFile};
 use heap::Heap;
 use lessons::Lessons;
 use modules::Modules;
 use rounds::{Round, Schedule};
 use thread_stacks::ThreadStacks;
+
+/// What the collector needs whatever it traces: the ring, the program, and room for stacks and pages.
+const BASE_MEMORY: u64 = 64 << 20;
+/// An entry of a hash table that has just doubled.
+const BYTES_PER_BLOCK: u64 = 60;
 
 /// A snapshot, with the stacks that it is the first to mention.
 pub struct Update {
@@ -42,6 +50,7 @@ struct Tracked {
     heap: Heap,
     stacks: ThreadStacks,
     census: CensusTaker,
+    budget: Budget,
 }
 
 pub struct Collector {
@@ -49,6 +58,8 @@ pub struct Collector {
     processes: FxHashMap<ProcessId, Tracked>,
     probes: Probes,
     ledger: Ledger,
+    treasury: Treasury,
+    max_blocks: usize,
     modules: Modules,
     /// The files of programs whose exec record is yet to come.
     programs: FxHashMap<ProcessId, NamedFile>,
@@ -62,11 +73,15 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub fn new(probes: Probes) -> Self {
+    /// `budget` is the share of its time that tracing may cost a process, if there is a bound.
+    pub fn new(probes: Probes, budget: Option<f64>, max_memory: u64) -> Self {
         Self {
             processes: FxHashMap::default(),
             probes,
             ledger: Ledger::default(),
+            treasury: Treasury::new(budget),
+            max_blocks: (max_memory.saturating_sub(BASE_MEMORY).max(max_memory / 8) / BYTES_PER_BLOCK)
+                as usize,
             modules: Modules::default(),
             programs: FxHashMap::default(),
             lessons: Lessons::default(),
@@ -91,7 +106,7 @@ impl Collector {
         let mut census = census.context("it has already ended; choose a running process")?;
         crate::host::read_contexts([(process, &mut census)].into_iter());
         let id = self.probes.follow(process.pid)?;
-        self.admit(id, process.name(), Start::Attached, tracked);
+        self.admit(id, monotonic_ns(), process.name(), Start::Attached, tracked);
         self.ledger.apply(id, self.time(monotonic_ns()), Change::Census(Box::new(census)));
         Ok(id)
     }
@@ -100,7 +115,7 @@ impl Collector {
     pub fn attach_new(&mut self, process: Process) -> Result<ProcessId> {
         let tracked = self.inspect(process)?;
         let id = self.probes.follow(process.pid)?;
-        self.admit(id, process.name(), Start::Executed { replacing: None }, tracked);
+        self.admit(id, monotonic_ns(), process.name(), Start::Executed { replacing: None }, tracked);
         Ok(id)
     }
 
@@ -108,15 +123,27 @@ impl Collector {
         let root = process
             .root()
             .map_err(|error| anyhow::anyhow!("cannot open its root: {}", crate::os_reason(&error)))?;
-        let mut tracked = Tracked::new(Code::new(process.pid, Arc::new(root)));
+        let mut tracked = self.track(Code::new(process.pid, Arc::new(root)));
         tracked.code.reread(&mut self.modules);
-        tracked.census.allocator_inode = tracked.code.sole_allocator_inode();
+        tracked.census.allocator_inode = tracked.code.glibc_inode();
         Ok(tracked)
     }
 
-    fn admit(&mut self, id: ProcessId, name: String, start: Start, tracked: Tracked) {
-        self.ledger.start(id, self.time(monotonic_ns()), name, start);
+    fn track(&self, code: Code) -> Tracked {
+        let budget = self.treasury.new_budget();
+        Tracked {
+            code,
+            heap: Heap::default(),
+            stacks: ThreadStacks::default(),
+            census: CensusTaker::default(),
+            budget,
+        }
+    }
+
+    fn admit(&mut self, id: ProcessId, at_ns: u64, name: String, start: Start, tracked: Tracked) {
+        self.ledger.start(id, self.time(at_ns), name, start);
         self.processes.insert(id, tracked);
+        self.start_budget(id, at_ns);
     }
 
     /// Puts probes on the allocators that a process has mapped by now, and tells how that went.
@@ -129,8 +156,14 @@ impl Collector {
     /// `needed_ns` is when the process could first call its newest allocator, if that was during the trace.
     fn update_heap(&mut self, id: ProcessId, needed_ns: Option<u64>) -> HeapProbes {
         let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
-        tracked.census.allocator_inode = tracked.code.sole_allocator_inode();
-        let state = tracked.heap.update(&mut self.probes, id.pid, &tracked.code, needed_ns);
+        tracked.census.allocator_inode = tracked.code.glibc_inode();
+        let state = tracked.heap.update(
+            &mut self.probes,
+            id.pid,
+            &tracked.code,
+            needed_ns,
+            tracked.budget.governor.is_open,
+        );
         self.ledger.apply(id, self.time(monotonic_ns()), Change::HeapProbes(state.clone()));
         state
     }
@@ -141,6 +174,7 @@ impl Collector {
         send(self.update(monotonic_ns()));
         let mut schedule = Schedule::new();
         let mut round: Option<Round> = None;
+        let mut handled_ns = monotonic_ns();
         while let Some(mut batch) = drain.next() {
             // A round's readings wait until every record from before them is in the ledger.
             let mut close_round = |collector: &mut Self, round: &mut Option<Round>, reached_ns: u64| {
@@ -154,11 +188,14 @@ impl Collector {
                 if close_round(&mut self, &mut round, header.time_ns) {
                     return;
                 }
+                handled_ns = header.time_ns;
                 self.handle(header, record);
             }
             if close_round(&mut self, &mut round, batch.complete_until_ns.unwrap_or(0)) {
                 return;
             }
+            self.govern(batch.complete_until_ns.unwrap_or(handled_ns));
+            self.ledger.limit_blocks(self.max_blocks);
             let is_last = stop.load(Ordering::Relaxed) || self.processes.is_empty();
             if round.is_none() && (is_last || schedule.is_due(|| self.ledger.is_surging())) {
                 round = Some(self.begin_round(is_last));
@@ -167,6 +204,7 @@ impl Collector {
     }
 
     fn update(&mut self, at_ns: u64) -> Update {
+        self.processes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_cost(id));
         self.ledger.set_losses(self.probes.losses());
         let snapshot = self.ledger.snapshot(self.time(at_ns));
         let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
@@ -174,12 +212,6 @@ impl Collector {
         let stacks =
             mentioned.filter(|id| self.sent_stacks.insert(*id)).map(|id| (id, self.stacks.get(id).clone()));
         Update { stacks: stacks.collect(), snapshot, records: self.records }
-    }
-}
-
-impl Tracked {
-    fn new(code: Code) -> Self {
-        Self { code, heap: Heap::default(), stacks: ThreadStacks::default(), census: CensusTaker::default() }
     }
 }
 

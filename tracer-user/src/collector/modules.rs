@@ -17,6 +17,7 @@ pub struct Binary {
     pub inode: u64,
     /// Empty unless it has an allocator.
     pub entry_points: Vec<EntryPoint>,
+    pub is_glibc: bool,
     pub is_go: bool,
 }
 
@@ -36,7 +37,14 @@ impl Modules {
             let module =
                 module.inspect_err(|error| log::debug!("cannot read {}: {error}", path.display())).ok()?;
             let (entry_points, is_go) = (allocator::entry_points(&module), allocator::is_go(&module));
-            Some(Arc::new(Binary { module: Arc::new(module), inode: about.ino(), entry_points, is_go }))
+            let is_glibc = !entry_points.is_empty() && allocator::is_glibc(&module);
+            Some(Arc::new(Binary {
+                module: Arc::new(module),
+                inode: about.ino(),
+                entry_points,
+                is_glibc,
+                is_go,
+            }))
         });
         binary.clone()
     }

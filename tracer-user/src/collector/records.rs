@@ -2,12 +2,12 @@
 
 use tracer_ebpf::records::{Exec, Exit, Fork, Frames, Header, STACK_SENT, flag};
 
-use super::code::{Code, NamedFile};
+use super::code::{Code, NamedFile, Route};
 use super::thread_stacks::Resolved;
 use super::{Collector, Tracked, root_of, syscalls};
 use crate::host::Process;
 use crate::ids::{Address, PAGE_SIZE, Pid, ProcessId, Tid};
-use crate::ledger::{By, Change, Counters, Ending, Start};
+use crate::ledger::{By, Change, Counters, Ending, Start, Toucher};
 use crate::probes::Record;
 use crate::stacks;
 
@@ -24,13 +24,15 @@ impl Collector {
         let Some(tracked) = self.processes.get_mut(&id) else {
             return self.handle_newcomer(id, header, record);
         };
-        let mut by = |stack| By { tid, stack: tracked.stacks.finish(&header, stack).0.id };
+        let mut resolve = |stack| tracked.stacks.finish(&header, stack).0;
+        let mut by = |stack| By { tid, stack: resolve(stack).id };
         // glibc keeps flags in the low bits. Other allocators keep something else there.
-        let is_glibc = tracked.census.is_glibc();
+        let is_glibc = tracked.code.glibc_inode().is_some();
         let chunk_size = |word: u64| if is_glibc && word >> 40 == 0 { word & !15 } else { 0 };
 
         let change = match record {
             Record::Alloc(block) => {
+                *tracked.budget.callers.entry(header.tid).or_default() += 1;
                 Change::Allocated { address: Address(block.address), size: block.size, by: by(block.stack) }
             }
             Record::Free(block) => {
@@ -44,12 +46,21 @@ impl Collector {
             Record::ResizeEnd(block) => {
                 Change::ResizeEnded { address: Address(block.address), size: block.size, by: by(block.stack) }
             }
-            Record::Fault(fault) => Change::Faulted {
-                address: Address(fault.address),
-                is_write: has(flag::WRITE),
-                was_mapped: has(flag::PRESENT),
-                by: (!has(flag::IN_ALLOCATOR)).then(|| by(fault.stack)),
-            },
+            Record::Fault(fault) => {
+                let Resolved { id: stack, route } = resolve(fault.stack);
+                let toucher = match route {
+                    _ if has(flag::IN_ALLOCATOR) => Toucher::TracedCall,
+                    Route::Allocator(_) => Toucher::Allocator(By { tid, stack }),
+                    _ => Toucher::Program(By { tid, stack }),
+                };
+                Change::Faulted {
+                    address: Address(fault.address),
+                    is_write: has(flag::WRITE),
+                    was_mapped: has(flag::PRESENT),
+                    toucher,
+                }
+            }
+            Record::WindowEnd { window } => return self.end_window(id, window, header.time_ns),
             Record::Thread { name } => Change::ThreadNamed { tid, name },
             Record::SyscallBegin(call) => Change::UnmapBegan { span: syscalls::released_span(&call), tid },
             Record::SyscallEnd(call) => {
@@ -85,9 +96,9 @@ impl Collector {
                 self.lessons.rule(&mut self.probes, head.layout, pc, || code.rule(&mut self.modules, pc))
             });
         }
-        let resolved =
-            Resolved { id: self.stacks.intern(&code.map, &frames, !is_rooted), route: code.route(&frames) };
-        stacks.add_stack(head, resolved);
+        let route = code.route(&frames);
+        let outside = if let Route::Allocator(inside) = route { &frames[inside..] } else { &frames };
+        stacks.add_stack(head, Resolved { id: self.stacks.intern(&code.map, outside, !is_rooted), route });
     }
 
     fn handle_newcomer(&mut self, id: ProcessId, header: Header, record: Record) {
@@ -112,7 +123,7 @@ impl Collector {
         if let Some(&former) = self.processes.keys().find(|known| known.pid == id.pid) {
             self.end(former, crate::probes::monotonic_ns(), Ending::Unknown, None);
         }
-        self.admit(id, process.name(), Start::Attached, tracked);
+        self.admit(id, crate::probes::monotonic_ns(), process.name(), Start::Attached, tracked);
         self.update_heap(id, None);
         Some(())
     }
@@ -120,9 +131,14 @@ impl Collector {
     fn handle_fork(&mut self, id: ProcessId, fork: &Fork, name: String) {
         let parent_id = process_id(fork.parent_pid, fork.parent_image);
         let Some(parent) = self.processes.get(&parent_id) else { return };
-        let tracked = Tracked { census: parent.census.forked(), ..Tracked::new(parent.code.forked(id.pid)) };
-        self.ledger.start(id, self.time(fork.header.time_ns), name, Start::Forked { parent: parent_id });
-        self.processes.insert(id, tracked);
+        let mut tracked =
+            Tracked { census: parent.census.forked(), ..self.track(parent.code.forked(id.pid)) };
+        if !tracked.budget.governor.is_open && parent.budget.governor.is_open {
+            // The child has copies of its parent's breakpoints. They only go when a probe of its own does.
+            tracked.heap.anticipate(&mut self.probes, id.pid, &tracked.code.allocators);
+            tracked.heap.detach();
+        }
+        self.admit(id, fork.header.time_ns, name, Start::Forked { parent: parent_id }, tracked);
         self.update_heap(id, Some(fork.header.time_ns));
     }
 
@@ -132,25 +148,25 @@ impl Collector {
         let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
             return;
         };
-        let mut tracked = Tracked::new(Code::new(id.pid, root));
+        let mut tracked = self.track(Code::new(id.pid, root));
 
         // After vfork the previous process is the parent, which lives on.
         let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
-        if let Some(previous) = replacing.and_then(|previous| self.processes.remove(&previous))
-            && exec.header.flags & flag::NEW_LEADER == 0
-        {
-            tracked.heap = previous.heap.after_exec();
+        if let Some(previous) = replacing.and_then(|previous| self.processes.remove(&previous)) {
+            tracked.budget = previous.budget;
+            if exec.header.flags & flag::NEW_LEADER == 0 {
+                tracked.heap = previous.heap.after_exec();
+            }
         }
         if let Some(program) = self.programs.remove(&id) {
             tracked.code.add_program(&mut self.modules, &program, exec.code_start, exec.entry);
         }
-        if let Some(previous) =
-            previous_code.filter(|_| tracked.code.allocators.is_empty() && !tracked.code.has_go)
-        {
+        if let Some(previous) = previous_code.filter(|_| {
+            tracked.code.allocators.is_empty() && !tracked.code.has_go && tracked.budget.governor.is_open
+        }) {
             tracked.heap.anticipate(&mut self.probes, id.pid, &previous.allocators);
         }
-        self.ledger.start(id, self.time(exec.header.time_ns), name, Start::Executed { replacing });
-        self.processes.insert(id, tracked);
+        self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, tracked);
         self.update_heap(id, Some(exec.header.time_ns));
     }
 
@@ -174,6 +190,7 @@ impl Collector {
     }
 
     pub(super) fn end(&mut self, id: ProcessId, at_ns: u64, ending: Ending, counters: Option<Counters>) {
+        self.close_budget(id);
         self.processes.remove(&id);
         self.ledger.end(id, self.time(at_ns), ending, counters);
     }

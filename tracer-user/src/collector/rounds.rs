@@ -1,9 +1,8 @@
 //! A round is a census of every process and then a snapshot. Rounds are spaced by what they cost.
 
-use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use super::{Collector, Update};
+use super::{Collector, Update, budget};
 use crate::host::{self, Process};
 use crate::ids::ProcessId;
 use crate::ledger::{Census, Change, Ending};
@@ -19,6 +18,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// be killed before the next.
 const REST: u32 = 33;
 const REST_IN_SURGE: u32 = 8;
+/// Where that time would be taken from a target with a budget, rests are longer by this factor.
+const THRIFT: u32 = 8;
 
 pub struct Round {
     pub began_ns: u64,
@@ -46,14 +47,15 @@ impl Schedule {
         now >= self.next || (now >= self.next_in_surge && is_surging())
     }
 
-    fn rest(&mut self, cost: Duration) {
+    fn rest(&mut self, cost: Duration, thrift: u32) {
         let now = Instant::now();
-        let pause =
-            ((now - self.began) / ROUNDS_PER_TRACE).clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(cost * REST);
+        let pause = ((now - self.began) / ROUNDS_PER_TRACE)
+            .clamp(SHORTEST_PAUSE, USUAL_PAUSE)
+            .max(cost * REST * thrift);
         // At a fixed interval, a workload with nearly the same period would look like slow growth.
-        let jitter = 0.75 + (RandomState::new().hash_one(now) % 1024) as f64 / 2048.0;
+        let jitter = 0.75 + budget::random() / 2.0;
         self.next = now + pause.mul_f64(jitter).min(LONGEST_PAUSE).max(cost);
-        self.next_in_surge = now + (cost * REST_IN_SURGE).max(SHORTEST_PAUSE / 8);
+        self.next_in_surge = now + (cost * REST_IN_SURGE * thrift).max(SHORTEST_PAUSE / 8);
     }
 }
 
@@ -95,7 +97,8 @@ impl Collector {
         }
         self.lessons.forget();
         let update = self.update(round.began_ns);
-        schedule.rest(round.cost + began.elapsed());
+        let is_thrifty = self.treasury.budget.is_some() && self.treasury.crowding.share() > 0.0;
+        schedule.rest(round.cost + began.elapsed(), if is_thrifty { THRIFT } else { 1 });
         update
     }
 }

@@ -29,7 +29,7 @@ pub fn translate(
     let by = By { tid: Tid(call.header.tid), stack: stack.id };
     let mapper = match stack.route {
         _ if call.header.flags & flag::IN_ALLOCATOR != 0 => Mapper::Allocator,
-        Route::Allocator => Mapper::Allocator,
+        Route::Allocator(_) => Mapper::Allocator,
         // An entry point that ends in a jump leaves no frame. But nothing else in a C library moves the break.
         Route::AllocatorLibrary if call.number == BRK => Mapper::Allocator,
         Route::Loader => Mapper::Image,
@@ -39,6 +39,10 @@ pub fn translate(
     let (result, succeeded, tid) = (Address(call.result), call.result as i64 >= 0, by.tid);
     let argument_span = Address(first).pages(second);
 
+    // glibc reserves an arena's mapping without access, so any other that it makes is for a single block.
+    let is_for_block = mapper == Mapper::Allocator && tracked.code.glibc_inode().is_some();
+    let block_by = (call.header.flags & flag::IN_ALLOCATOR == 0).then_some(by);
+
     match call.number {
         MMAP => {
             let (span, protection, flags) = (result.pages(second), third as i32, fourth as i32);
@@ -47,6 +51,9 @@ pub fn translate(
                 tracked.code.add(modules, span.clone(), FileOffset(call.extra), file);
             }
             apply(Change::Mapped { span: span.clone(), backing: backing(flags, file.as_ref()), mapper });
+            if is_for_block && protection != libc::PROT_NONE && flags & libc::MAP_FIXED == 0 {
+                apply(Change::BlockMapped { span: span.clone(), by: block_by });
+            }
             if flags & (libc::MAP_POPULATE | libc::MAP_LOCKED) != 0 && protection != libc::PROT_NONE {
                 apply(Change::Requested { span, by });
             }
@@ -59,6 +66,9 @@ pub fn translate(
         MREMAP => {
             let keeps_source = fourth as i32 & libc::MREMAP_DONTUNMAP != 0;
             apply(Change::Remapped { to: result.pages(third), mapper, keeps_source, tid });
+            if is_for_block {
+                apply(Change::BlockMapped { span: result.pages(third), by: block_by });
+            }
         }
         // The kernel maps whole pages, and a call that fails returns the old break.
         BRK => match (Address(call.extra).page_end(), result.page_end()) {

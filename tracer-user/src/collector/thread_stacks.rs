@@ -14,6 +14,7 @@ const LAYOUTS_KEPT: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Resolved {
+    /// For a stack through the allocator, that of the call to it.
     pub id: StackId,
     pub route: Route,
 }

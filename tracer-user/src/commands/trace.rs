@@ -21,7 +21,7 @@ use crate::host::{self, Fields, Held, Process, limits};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
 use crate::output::file;
-use crate::probes::{Drain, Probes};
+use crate::probes::{Probes, Streams};
 use crate::recording::Recorder;
 use crate::stacks::Symbols;
 use crate::units::{Count, Seconds};
@@ -47,8 +47,12 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
     let inherited = limits::raise();
     let (probes, streams) = Probes::load(options.mode != Mode::Pages).context(subject.clone())?;
     limits::trim_heap();
-    let drain = Drain::start(streams.ring)?;
-    let mut collector = Collector::new(probes);
+    let Streams { drain, log } = streams;
+    let mut collector = Collector::new(
+        probes,
+        (options.mode == Mode::Auto).then_some(options.max_overhead),
+        options.max_memory,
+    );
     let mut targets = Vec::new();
     for process in processes {
         let id = collector.attach(process).with_context(|| cannot_trace(process.pid))?;
@@ -64,7 +68,7 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let signals = runtime.block_on(async { stop_signals() })?;
-    runtime.spawn(streams.log.forward());
+    runtime.spawn(log.forward());
     let stop = Arc::new(AtomicBool::new(false));
     let (sender, updates) = mpsc::unbounded_channel();
     let collecting = std::thread::Builder::new().name("collector".into()).spawn({

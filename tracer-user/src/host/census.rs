@@ -30,7 +30,7 @@ const RUNTIMES: [(&str, &str); 3] = [("libjvm.so", "Java"), ("libjulia", "Julia"
 pub struct CensusTaker {
     memory: Option<Memory>,
     pub files: MemoryFiles,
-    /// The inode of the file whose malloc serves the process, if only one could.
+    /// The inode of the file that has glibc's malloc, if that serves the process.
     pub allocator_inode: Option<u64>,
     /// Only then is the costly count of such pages worth reading.
     pub frees_lazily: bool,
@@ -53,7 +53,7 @@ impl CensusTaker {
         }
     }
 
-    pub fn is_glibc(&self) -> bool {
+    fn is_glibc(&self) -> bool {
         self.main_arena.is_some()
     }
 

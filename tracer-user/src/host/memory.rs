@@ -10,7 +10,7 @@ use memmap2::{Advice, MmapOptions};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::Process;
-use crate::ids::{Address, PAGE_SIZE, Pid, Span, length};
+use crate::ids::{Address, PAGE_SIZE, Span, length};
 use crate::ledger::{Scan, page};
 
 // An entry of `pagemap`.
@@ -81,11 +81,6 @@ fn page_flags(entry: u64) -> u8 {
     }
 }
 
-fn own_process() -> Process {
-    let pid = Pid(std::process::id());
-    Process { pid, live_thread: pid }
-}
-
 /// The kernel's small and huge pages of zeros, which `pagemap` shows as present though they cost nothing. The
 /// tracer finds them by reading untouched memory of its own.
 fn zero_frames() -> &'static [Range<u64>] {
@@ -96,7 +91,7 @@ fn zero_frames() -> &'static [Range<u64>] {
         let offset = area.as_ptr().align_offset(HUGE_PAGE);
         std::hint::black_box(area[offset]);
         let mut entries = [0; HUGE_PAGE / PAGE_SIZE as usize];
-        Memory::open(own_process())
+        Memory::open(Process::own())
             .ok()?
             .entries(Address(area[offset..].as_ptr() as u64), &mut entries)
             .ok()?;
@@ -110,9 +105,9 @@ fn zero_frames() -> &'static [Range<u64>] {
 
 /// The kernel's vDSO as a file. Every 64-bit process has the same one.
 pub fn own_vdso() -> Option<File> {
-    let vdso = own_process().mappings().ok()?.into_iter().find(|mapping| mapping.is_labelled("[vdso]"))?;
+    let vdso = Process::own().mappings().ok()?.into_iter().find(|mapping| mapping.is_labelled("[vdso]"))?;
     let mut bytes = vec![0; length(&vdso.span) as usize];
-    Memory::open(own_process()).ok()?.read_resident(vdso.span.start, &mut bytes).then_some(())?;
+    Memory::open(Process::own()).ok()?.read_resident(vdso.span.start, &mut bytes).then_some(())?;
     let mut file = File::from(memfd_create("vdso", MFdFlags::MFD_CLOEXEC).ok()?);
     file.write_all(&bytes).ok().map(|()| file)
 }

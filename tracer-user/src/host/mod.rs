@@ -6,6 +6,7 @@ mod cgroup;
 mod glibc;
 mod launch;
 pub mod limits;
+pub mod load;
 mod maps;
 mod memory;
 mod memory_files;

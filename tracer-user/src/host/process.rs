@@ -39,6 +39,11 @@ impl Fields {
 }
 
 impl Process {
+    pub fn own() -> Self {
+        let pid = Pid(std::process::id());
+        Self { pid, live_thread: pid }
+    }
+
     /// `None` once it has no memory left.
     pub fn find(pid: Pid) -> Option<Self> {
         let through = |live_thread| Self { pid, live_thread };

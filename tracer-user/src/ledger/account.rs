@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::page::SWAPPED;
 use super::pages::{Page, Pages};
 use super::regions::{Region, Regions};
-use super::{Account, Breakdown, Counters, FreeHeap, Memory, SiteSnapshot};
+use super::{Account, Breakdown, By, Counters, FreeHeap, Memory, SiteSnapshot};
 use crate::ids::{PAGE_SIZE, StackId};
 
 /// What a survey finds, in bytes.
@@ -19,6 +19,10 @@ pub struct Totals {
     pub traced: u64,
     /// Blocks from before the trace that have been freed.
     pub older_freed: u64,
+    /// Newly touched pages of blocks from before the trace, which have sites of their own.
+    pub in_older_blocks: u64,
+    /// Heap pages that hold no traced block, by the call that extended the heap over them.
+    pub extensions: FxHashMap<By, u64>,
     pub copied: u64,
     /// In-memory files as far as they are not mapped, and the part of that in files from before the trace.
     pub in_files: u64,
@@ -119,7 +123,7 @@ impl Books {
             &Counters::default(),
             &start,
         );
-        let heap_growth = totals.heap as i64 - self.older_heap as i64;
+        let heap_growth = self.heap_growth(totals);
         let heap_free_bytes = free.map_or(0, |free| free as i64 - older_free);
         let heap_live_bytes = match free {
             Some(_) => heap_growth - heap_free_bytes,
@@ -139,6 +143,10 @@ impl Books {
             left_in_files: totals.in_files as i64 - in_files_at_start as i64,
             free_heap: free.map(|resident| FreeHeap { resident, ..self.free.heap.clone() }),
         }
+    }
+
+    pub fn heap_growth(&self, totals: &Totals) -> i64 {
+        totals.heap as i64 - self.older_heap as i64
     }
 
     fn free_bytes(&mut self, totals: &Totals, heap_is_traced: bool) -> Option<u64> {

@@ -50,6 +50,10 @@ pub struct Blocks {
     resizing: FxHashMap<Tid, Resizing>,
     /// Bytes of blocks from before the trace that have been freed, by size class.
     pub older_freed: FxHashMap<u64, u64>,
+    /// Every block allocated since the trace began has been seen, so an unknown one is older.
+    pub is_complete: bool,
+    /// A block smaller than this is kept by chance, in proportion to its size. Zero until the table is too large.
+    sampled_below: u64,
     /// Every page that has held a traced block since it was mapped.
     pub pages: RangeSet<Address>,
     /// A part of `pages` that the next block is likely to be in.
@@ -68,12 +72,21 @@ fn shard(address: Address) -> usize {
     (area ^ area >> 8) as usize % SHARDS
 }
 
+/// The address decides, so a block that is kept at one bound was kept at every lower one.
+fn is_kept(address: Address, block: &Block, sampled_below: u64) -> bool {
+    let mixed = (address.0 ^ address.0 >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let chance = (mixed ^ mixed >> 32).wrapping_mul(0x94d0_49bb_1331_11eb);
+    (u128::from(chance) * u128::from(sampled_below)) >> 64 < u128::from(chunk_size(block.size))
+}
+
 impl Blocks {
     pub fn new() -> Self {
         Self {
             shards: vec![FxHashMap::default(); SHARDS],
             resizing: FxHashMap::default(),
             older_freed: FxHashMap::default(),
+            is_complete: true,
+            sampled_below: 0,
             pages: RangeSet::new(),
             recent_pages: Span::default(),
         }
@@ -81,7 +94,11 @@ impl Blocks {
 
     /// An address that is handed out again proves that its last block was freed.
     pub fn insert(&mut self, address: Address, block: Block) {
-        self.shards[shard(address)].insert(address, block);
+        if is_kept(address, &block, self.sampled_below) {
+            self.shards[shard(address)].insert(address, block);
+        } else {
+            self.remove(address);
+        }
         let pages = address.pages(block.size.max(1));
         if pages.start < self.recent_pages.start || pages.end > self.recent_pages.end {
             self.recent_pages = match self.pages.get(&pages.start) {
@@ -104,7 +121,7 @@ impl Blocks {
     }
 
     fn free_older(&mut self, chunk_size: u64) {
-        if chunk_size != 0 {
+        if chunk_size != 0 && self.is_complete {
             *self.older_freed.entry(size_class(chunk_size)).or_default() += chunk_size;
         }
     }
@@ -124,6 +141,45 @@ impl Blocks {
             Some(Resizing { chunk_size, block: None, .. }) if !failed => self.free_older(chunk_size),
             _ => {}
         }
+    }
+
+    pub fn remove(&mut self, address: Address) {
+        self.shards[shard(address)].remove(&address);
+    }
+
+    /// `keep` is also told whether the block's memory is still mapped.
+    pub fn retain(&mut self, keep: impl Fn(Address, &Block, bool) -> bool) {
+        for shard in &mut self.shards {
+            shard.retain(|address, block| keep(*address, block, self.pages.contains(address)));
+        }
+    }
+
+    /// From now on, some calls go unseen.
+    pub fn lose_track(&mut self) {
+        self.is_complete = false;
+        self.resizing.clear();
+    }
+
+    pub fn len(&self) -> usize {
+        self.shards.iter().map(FxHashMap::len).sum()
+    }
+
+    /// Drops about half of the small blocks, and has those that stay stand for them.
+    pub fn thin(&mut self) {
+        self.is_complete = false;
+        self.sampled_below = (self.sampled_below * 2).max(chunk_size(0) * 2);
+        for shard in &mut self.shards {
+            shard.retain(|address, block| is_kept(*address, block, self.sampled_below));
+        }
+    }
+
+    pub fn is_thinned(&self) -> bool {
+        self.sampled_below > 0
+    }
+
+    /// How many blocks like it a kept block stands for.
+    pub fn weight(&self, block: &Block) -> f64 {
+        (self.sampled_below as f64 / chunk_size(block.size) as f64).max(1.0)
     }
 
     pub fn forget_pages(&mut self, span: Span) {

@@ -1,6 +1,6 @@
 //! What can happen to a process's memory.
 
-use super::snapshot::{Context, Counters, HeapProbes};
+use super::snapshot::{Context, Cost, Counters, HeapProbes};
 use crate::ids::{Address, ProcessId, Span, StackId, Tid};
 
 /// Who did something.
@@ -41,6 +41,16 @@ pub enum Mapper {
     OlderBlock,
     /// Found in place: anything else.
     Older,
+}
+
+/// Whose code took a page fault.
+#[derive(Clone, Copy, Debug)]
+pub enum Toucher {
+    Program(By),
+    /// The allocator, in a call that the heap probes did not see.
+    Allocator(By),
+    /// The allocator, in a call that they report.
+    TracedCall,
 }
 
 /// Calls that release memory are told in two parts, because another thread can be given the same addresses
@@ -97,12 +107,11 @@ pub enum Change {
         tid: Tid,
     },
 
-    /// `by` is missing for a fault inside the allocator.
     Faulted {
         address: Address,
         is_write: bool,
         was_mapped: bool,
-        by: Option<By>,
+        toucher: Toucher,
     },
     /// Pages were asked for without faults. The next scan tells which of them came.
     Requested {
@@ -119,6 +128,15 @@ pub enum Change {
         name: String,
     },
     HeapProbes(HeapProbes),
+    /// Under a budget, heap calls are reported only from the one to the other. Without one, neither is told.
+    WindowOpened,
+    WindowClosed,
+    /// The allocator's last mapping is for one block. `by` is missing if the heap probes will report the block.
+    BlockMapped {
+        span: Span,
+        by: Option<By>,
+    },
+    Cost(Cost),
     Census(Box<Census>),
 }
 

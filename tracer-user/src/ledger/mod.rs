@@ -16,10 +16,12 @@
 mod account;
 mod blocks;
 mod change;
+mod estimator;
 mod origins;
 mod pages;
 mod process;
 mod regions;
+mod sampling;
 mod snapshot;
 mod survey;
 #[cfg(test)]
@@ -71,6 +73,15 @@ impl Ledger {
     pub fn end(&mut self, id: ProcessId, time: Time, ending: Ending, counters: Option<Counters>) {
         if let Some(process) = self.processes.remove(&id) {
             self.ended.push(process.end(time, ending, counters));
+        }
+    }
+
+    /// Keeps only a sample of the blocks once there are more than `most`.
+    pub fn limit_blocks(&mut self, most: usize) {
+        while self.processes.values().map(|process| process.blocks.len()).sum::<usize>() > most.max(1)
+            && let Some(largest) = self.processes.values_mut().max_by_key(|process| process.blocks.len())
+        {
+            largest.blocks.thin();
         }
     }
 

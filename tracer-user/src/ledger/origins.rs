@@ -32,6 +32,12 @@ impl Origins {
         })
     }
 
+    pub fn count_allocation(&mut self, by: By) -> OriginId {
+        let id = self.id(by);
+        self.all[id.index()].allocations += 1;
+        id
+    }
+
     pub fn by(&self, id: OriginId) -> By {
         self.all[id.index()].by
     }

@@ -46,12 +46,21 @@ struct Chunk {
     heir: Option<(OriginId, Range<usize>)>,
     /// The last scan found new pages that had no heir. The record of what brought them may be just behind it.
     has_orphans: bool,
+    /// Since the last scan, a fault here has copied a shared page.
+    is_copying: bool,
     is_stale: bool,
 }
 
 impl Chunk {
     fn with_flags(flags: [u8; CHUNK_PAGES]) -> Box<Self> {
-        Box::new(Self { flags, origins: None, heir: None, has_orphans: false, is_stale: false })
+        Box::new(Self {
+            flags,
+            origins: None,
+            heir: None,
+            has_orphans: false,
+            is_copying: false,
+            is_stale: false,
+        })
     }
 
     fn get(&self, index: usize) -> Page {
@@ -107,6 +116,29 @@ impl Pages {
         let chunk = self.chunk(address);
         chunk.set(index(address), page);
         chunk.is_stale = true;
+        chunk.is_copying |= page.has(COPIED);
+    }
+
+    /// Gives `origin` the unused pages just under `address`, as far down as `floor`, for when they are touched.
+    pub fn reserve_below(&mut self, address: Address, floor: Address, origin: OriginId) {
+        // glibc maps any larger block on its own.
+        const LARGEST_IN_HEAP: u64 = 32 << 20;
+        let floor = floor.max(Address(address.0.saturating_sub(LARGEST_IN_HEAP)));
+        let mut below =
+            (floor.page_start().0..address.page_start().0).rev().step_by(PAGE_SIZE as usize).map(Address);
+        while let Some(page) = below.next().filter(|page| self.get(*page) == Page::default()) {
+            self.set(page, Page { flags: 0, origin: Some(origin) });
+        }
+    }
+
+    /// Forgets who touched the whole pages of `span`.
+    pub fn disown(&mut self, span: &Span) {
+        let whole = span.start.page_end()..span.end.page_start();
+        if !whole.is_empty() {
+            for (start, chunk) in self.chunks.range_mut(chunk_start(whole.start)..whole.end) {
+                chunk.origins.iter_mut().for_each(|origins| origins[indexes(*start, &whole)].fill(None));
+            }
+        }
     }
 
     /// Gives `origin` the pages of `span` that turn up later without a fault.
@@ -189,6 +221,8 @@ impl Pages {
             }
             let chunk = self.chunk(start);
             (chunk.is_stale, chunk.has_orphans) = (false, false);
+            let copier =
+                std::mem::take(&mut chunk.is_copying).then(|| chunk.heir.as_ref().map(|heir| heir.0));
             for (index, &flags) in indexes.zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
                 let page = match (before.flags, flags) {
@@ -200,7 +234,11 @@ impl Pages {
                     (0, _) => {
                         let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
                         chunk.has_orphans |= heir.is_none();
-                        Page { flags: flags | NEW, origin: heir.map(|heir| heir.0) }
+                        Page { flags: flags | NEW, origin: before.origin.or(heir.map(|heir| heir.0)) }
+                    }
+                    // Where faults are sampled, the pages beside one that was copied have been copied too.
+                    (_, RESIDENT) if before.has(COPY_ON_WRITE) && copier.is_some() => {
+                        Page { flags: flags | COPIED, origin: copier.flatten() }
                     }
                     _ => Page { flags: flags | before.flags & (NEW | COPIED), ..before },
                 };

@@ -8,10 +8,11 @@ use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use super::pages::{COPIED, NEW, Page, Pages};
 use super::regions::{Owner, Region, Regions};
+use super::sampling::Sampling;
 use super::survey::Survey;
 use super::{
-    Arena, Backing, By, Census, Change, Context, Counters, Ending, HeapProbes, Mapper, MemoryFile,
-    ProcessSnapshot, Time,
+    Arena, Backing, By, Census, Change, Context, Cost, Counters, Ending, HeapProbes, Mapper, MemoryFile,
+    ProcessSnapshot, Time, Toucher,
 };
 use crate::ids::{Address, PAGE_SIZE, ProcessId, Span, Tid, length};
 
@@ -25,6 +26,9 @@ pub struct Process {
     pub regions: Regions,
     pub blocks: Blocks,
     pub pages: Pages,
+    /// Present under a budget.
+    pub sampling: Option<Sampling>,
+    pub cost: Cost,
     pub files: Vec<MemoryFile>,
     /// A reading that no snapshot has used yet.
     pub arenas: Option<Vec<Arena>>,
@@ -59,6 +63,8 @@ impl Process {
             regions: Regions::default(),
             blocks: Blocks::new(),
             pages,
+            sampling: None,
+            cost: Cost::default(),
             files: Vec::new(),
             arenas: None,
             unmapping: FxHashMap::default(),
@@ -78,9 +84,13 @@ impl Process {
     pub fn apply(&mut self, time: Time, change: Change) {
         match change {
             Change::Allocated { address, size, by } => self.allocate(time, address, size, by),
-            Change::Freed { address, chunk_size } => self.blocks.free(address, chunk_size),
+            Change::Freed { address, chunk_size } => {
+                self.sampling.iter_mut().for_each(|sampling| sampling.estimator.freed(address, chunk_size));
+                self.blocks.free(address, chunk_size);
+            }
             Change::ResizeBegan { address, chunk_size, tid } => {
-                self.blocks.begin_resize(tid, address, chunk_size)
+                self.sampling.iter_mut().for_each(|sampling| sampling.estimator.freed(address, chunk_size));
+                self.blocks.begin_resize(tid, address, chunk_size);
             }
             Change::ResizeEnded { address, size, by } => {
                 self.blocks.end_resize(by.tid, address.0 == 0 && size != 0);
@@ -107,8 +117,8 @@ impl Process {
             Change::Remapped { to, mapper, keeps_source, tid } => {
                 self.remap(time, to, mapper, keeps_source, tid)
             }
-            Change::Faulted { address, is_write, was_mapped, by } => {
-                self.fault(address, is_write, was_mapped, by)
+            Change::Faulted { address, is_write, was_mapped, toucher } => {
+                self.fault(address, is_write, was_mapped, toucher)
             }
             Change::Requested { span, by } => {
                 let origin = self.origins.id(by);
@@ -124,14 +134,35 @@ impl Process {
                 self.thread_names.insert(tid, name);
             }
             Change::HeapProbes(state) => self.heap_probes = state,
+            Change::WindowOpened => self.sampling.get_or_insert_default().open(time),
+            Change::WindowClosed => self.sampling.get_or_insert_default().close(time, &mut self.blocks),
+            Change::BlockMapped { span, by } => {
+                if let Some(sampling) =
+                    self.sampling.as_mut().filter(|_| matches!(self.heap_probes, HeapProbes::On { .. }))
+                {
+                    let origin = by.map(|by| self.origins.count_allocation(by));
+                    sampling.map_block(
+                        span,
+                        origin.map(|origin| move |size| Block::new(size, origin, time)),
+                        &mut self.blocks,
+                    );
+                }
+            }
+            Change::Cost(cost) => self.cost = cost,
             Change::Census(census) => self.absorb(time, *census),
         }
     }
 
     fn allocate(&mut self, time: Time, address: Address, size: u64, by: By) {
-        let origin = self.origins.id(by);
-        self.origins.all[origin.index()].allocations += 1;
-        self.blocks.insert(address, Block::new(size, origin, time));
+        if let Some(sampling) = &mut self.sampling
+            && !sampling.claim_mapping(address, &mut self.blocks)
+        {
+            if !sampling.is_open {
+                return;
+            }
+            sampling.estimator.allocated(time, address, size, by);
+        }
+        self.blocks.insert(address, Block::new(size, self.origins.count_allocation(by), time));
     }
 
     fn owner(&mut self, born: Time, mapper: Mapper) -> Owner {
@@ -151,6 +182,7 @@ impl Process {
         let (regions, pages) = if span.is_empty() {
             Default::default()
         } else {
+            self.sampling.iter_mut().for_each(|sampling| sampling.unmap_blocks(span, &mut self.blocks));
             (self.regions.take(span), self.pages.take(span))
         };
         SetAside { span: span.clone(), regions, pages }
@@ -189,7 +221,7 @@ impl Process {
         }
     }
 
-    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, by: Option<By>) {
+    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, toucher: Toucher) {
         let (span, region) = self.regions.at(address);
         let before = self.pages.get(address);
         let flags = match region.backing {
@@ -207,13 +239,29 @@ impl Process {
             Backing::File if is_write => RESIDENT | NEW,
             Backing::File | Backing::Shared { .. } => RESIDENT | NEW | FILE,
         };
-        let origin = by.map(|by| self.origins.id(by));
+        // In a heap whose blocks are sampled, a page goes to the call that extended the heap over it. The
+        // allocator writes the header after a new block, so that call takes the fault on the block's last page.
+        let is_sampled_heap = region.owner == Owner::Allocator && flags & NEW != 0 && self.samples_heap();
+        let origin = match toucher {
+            Toucher::Program(_) if is_sampled_heap => before.origin,
+            Toucher::Program(by) | Toucher::Allocator(by) => Some(self.origins.id(by)),
+            Toucher::TracedCall => None,
+        };
+        if let (Toucher::Allocator(_), Some(origin), true) = (toucher, origin, is_sampled_heap) {
+            self.pages.reserve_below(address, span.start, origin);
+        }
         let neighbourhood = Pages::neighbourhood(address, &span);
         // The first fault in a neighbourhood may bring all of it.
         self.touched_bytes +=
             if self.pages.is_empty_around(address) { length(&neighbourhood) } else { PAGE_SIZE };
         self.pages.set(address, Page { flags, origin });
-        self.pages.bequeath(&neighbourhood, origin);
+        if !(is_sampled_heap && matches!(toucher, Toucher::Program(_))) {
+            self.pages.bequeath(&neighbourhood, origin);
+        }
+    }
+
+    fn samples_heap(&self) -> bool {
+        self.sampling.is_some() && matches!(self.heap_probes, HeapProbes::On { .. })
     }
 
     fn absorb(&mut self, time: Time, census: Census) {
@@ -229,6 +277,12 @@ impl Process {
             self.pages.absorb(scan, |address, page| self.books.add_older(&self.regions.at(address).1, page));
         }
         self.books.set_counters(census.counters);
+        if let (Some(sampling), Some(arenas)) =
+            (self.sampling.as_ref().filter(|sampling| sampling.unseen_until.is_some()), &census.arenas)
+        {
+            sampling.drop_freed(arenas, &mut self.blocks);
+            arenas.iter().flat_map(|arena| &arena.free).for_each(|chunk| self.pages.disown(&chunk.span));
+        }
         self.arenas = census.arenas;
         self.files = census.files;
         self.context = census.context;
@@ -241,7 +295,18 @@ impl Process {
 
     pub fn snapshot(&mut self, time: Time) -> ProcessSnapshot {
         let Survey { mut sites, totals } = Survey::of(self, time);
-        let account = self.books.close(&totals, matches!(self.heap_probes, HeapProbes::On { .. }));
+        let is_probed = matches!(self.heap_probes, HeapProbes::On { .. });
+        let account = self.books.close(&totals, is_probed && self.blocks.is_complete);
+        if let Some(sampling) =
+            self.sampling.as_mut().filter(|sampling| is_probed && sampling.unseen_until.is_some())
+        {
+            let growth = self.books.heap_growth(&totals) - account.growth.heap_free_bytes;
+            sampling.divide(
+                growth - (totals.traced + totals.in_older_blocks) as i64,
+                &totals.extensions,
+                &mut sites,
+            );
+        }
         self.books.assign_pins(&mut sites, totals.free);
         self.arenas = None;
         self.touched_bytes = 0;
@@ -255,6 +320,7 @@ impl Process {
             time,
             ended: None,
             heap_probes: self.heap_probes.clone(),
+            cost: Cost { is_at_memory_cap: self.blocks.is_thinned(), ..self.cost },
             account,
             context: self.context.clone(),
             threads,

@@ -67,6 +67,8 @@ pub struct ProcessSnapshot {
     pub time: Time,
     pub ended: Option<Ending>,
     pub heap_probes: HeapProbes,
+    #[serde(default)]
+    pub cost: Cost,
     pub account: Account,
     pub context: Context,
     /// The names of the threads that hold memory.
@@ -99,6 +101,25 @@ pub enum HeapProbes {
     Unavailable {
         reason: String,
     },
+}
+
+/// What the trace has cost a process. Shares are of its wall-clock time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    /// The share that went to the probes, and to a collector that took its CPU.
+    pub time_share: f64,
+    /// The part of that which no sampling can lessen.
+    pub toll_share: f64,
+    /// Missing if every event was to be recorded.
+    pub budget: Option<f64>,
+    /// The share in which heap calls were recorded.
+    pub window_share: f64,
+    /// How many faults there were for each one recorded.
+    pub faults_per_record: f64,
+    pub has_fallen_behind: bool,
+    /// The collector reached its memory cap, and keeps only a sample of the blocks.
+    pub is_at_memory_cap: bool,
 }
 
 /// The kernel's figures for a process, in bytes.
@@ -235,6 +256,8 @@ pub struct Held {
     pub allocations: u64,
     /// Free resident heap that lies under this site's blocks.
     pub pins: u64,
+    /// Present if `retained` is an estimate.
+    pub interval: Option<Interval>,
     pub births: Births,
     /// Retained bytes by the thread that asked for them.
     pub threads: Vec<(Tid, u64)>,
@@ -242,7 +265,20 @@ pub struct Held {
     pub touched_by: Option<StackId>,
 }
 
+/// How far below and above an estimate the truth may lie, with 95% confidence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Interval {
+    pub below: u64,
+    pub above: u64,
+}
+
 impl Held {
+    pub fn widen(&mut self, more: Interval) {
+        let interval = self.interval.get_or_insert_default();
+        interval.below += more.below;
+        interval.above += more.above;
+    }
+
     /// Reading one's way through a mapped file is no growth, but piling up such mappings is.
     pub fn hoarded_page_cache(&self) -> u64 {
         let holds_mappings = self.count > 1 && !self.births.bytes.is_empty();
@@ -258,6 +294,7 @@ impl Held {
         self.count += other.count;
         self.allocations += other.allocations;
         self.pins += other.pins;
+        other.interval.into_iter().for_each(|interval| self.widen(interval));
         self.threads.extend(&other.threads);
         self.touched_by = self.touched_by.or(other.touched_by);
         self.births.period_ms = self.births.period_ms.max(other.births.period_ms);

@@ -6,12 +6,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::account::{FreeReading, Totals};
 use super::blocks::{chunk_size, size_class};
+use super::estimator::Z;
 use super::origins::OriginId;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use super::pages::{COPIED, NEW, Page};
 use super::process::Process;
 use super::regions::{Owner, Region};
-use super::{Arena, Backing, By, HeapProbes, Held, Memory, SiteId, SiteSnapshot, Time};
+use super::{Arena, Backing, By, HeapProbes, Held, Interval, Memory, SiteId, SiteSnapshot, Time};
 use crate::ids::{PAGE_SIZE, Span, StackId, intersection, length};
 
 /// Births are counted in at most this many periods, and at least half as many.
@@ -32,6 +33,8 @@ struct Surveyor<'a> {
     mappings_seen: FxHashSet<u64>,
     /// Resident bytes of shared memory, by inode.
     mapped_files: FxHashMap<u64, u64>,
+    /// New pages that no site is known to have touched.
+    unclaimed_pages: FxHashMap<Memory, u64>,
     shares_pages: bool,
     totals: Totals,
 }
@@ -45,6 +48,7 @@ impl Survey {
             touches: FxHashMap::default(),
             mappings_seen: FxHashSet::default(),
             mapped_files: FxHashMap::default(),
+            unclaimed_pages: FxHashMap::default(),
             shares_pages: false,
             totals: Totals::default(),
         };
@@ -57,6 +61,7 @@ impl Survey {
             surveyor.totals.copied = 0;
             surveyor.tallies.retain(|(memory, _), _| *memory != Memory::CopiedPages);
         }
+        surveyor.weigh_sampled_faults();
         surveyor.files();
         surveyor.totals.free = process.arenas.as_deref().map(|arenas| surveyor.free_heap(arenas));
         Self { sites: surveyor.sites(), totals: surveyor.totals }
@@ -87,22 +92,35 @@ impl Surveyor<'_> {
     }
 
     fn blocks(&mut self) {
-        let Process { blocks, pages, origins, .. } = self.process;
+        let Process { blocks, pages, origins, sampling, .. } = self.process;
+        let mut variances: FxHashMap<OriginId, f64> = FxHashMap::default();
         let mut tallies = vec![Held::default(); origins.all.len()];
         let mut contenders: FxHashMap<u64, FxHashMap<OriginId, u64>> = FxHashMap::default();
         for (address, block) in blocks.iter() {
             let usage = pages.usage(&address.span(block.size));
+            let (weight, chunk) = (blocks.weight(block), chunk_size(block.size));
+            let weighted = |amount: u64| (amount as f64 * weight).round() as u64;
             let tally = &mut tallies[block.origin.index()];
-            tally.add_born(block.size, self.period(block.born()));
-            tally.resident += usage.resident;
-            tally.swapped += usage.swapped;
-            tally.count += 1;
-            let chunk = chunk_size(block.size);
-            self.totals.traced += usage.resident + (chunk - block.size);
+            tally.add_born(weighted(block.size), self.period(block.born()));
+            tally.resident += weighted(usage.resident);
+            tally.swapped += weighted(usage.swapped);
+            tally.count += weighted(1);
+            self.totals.traced += weighted(usage.resident + (chunk - block.size));
+            if weight > 1.0 {
+                *variances.entry(block.origin).or_default() +=
+                    weight * (weight - 1.0) * (block.size as f64).powi(2);
+            }
+            if sampling.as_ref().is_some_and(|sampling| !sampling.is_certain(address, block)) {
+                tally.widen(Interval { below: weighted(block.size), above: 0 });
+            }
             if !blocks.older_freed.is_empty() && blocks.older_freed.contains_key(&size_class(chunk)) {
                 *contenders.entry(size_class(chunk)).or_default().entry(block.origin).or_default() +=
                     block.size;
             }
+        }
+        for (origin, variance) in variances {
+            let margin = (Z * variance.sqrt()) as u64;
+            tallies[origin.index()].widen(Interval { below: margin, above: margin });
         }
         // A cache that was full when the trace began swaps older blocks for traced ones, and grows by nothing.
         for (class, sites) in contenders {
@@ -159,7 +177,12 @@ impl Surveyor<'_> {
         let memory = match region.owner {
             _ if page.has(COPIED) => Memory::CopiedPages,
             // Whoever faults in a heap page is seldom the one who keeps it, and the blocks tell who is.
-            Owner::Allocator if matches!(self.process.heap_probes, HeapProbes::On { .. }) => return,
+            Owner::Allocator if matches!(self.process.heap_probes, HeapProbes::On { .. }) => {
+                if let Some(origin) = page.origin.filter(|_| page.is_private_resident()) {
+                    *self.totals.extensions.entry(origins.by(origin)).or_default() += PAGE_SIZE;
+                }
+                return;
+            }
             Owner::Allocator => Memory::HeapPages,
             Owner::Image if page.has(FILE) => return,
             _ => Memory::TouchedPages,
@@ -169,6 +192,38 @@ impl Surveyor<'_> {
             tally.add_page(page, region);
             tally.retained += PAGE_SIZE;
             tally.count += 1;
+            self.totals.in_older_blocks +=
+                if region.owner == Owner::OlderBlock && page.has(NEW) { PAGE_SIZE } else { 0 };
+        } else if page.has(NEW) && page.is_private_resident() {
+            *self.unclaimed_pages.entry(memory).or_default() += 1;
+        }
+    }
+
+    /// Where faults were sampled, the sites that were seen stand for the pages that no recorded fault came near.
+    fn weigh_sampled_faults(&mut self) {
+        let faults_per_record = self.process.cost.faults_per_record;
+        for memory in [Memory::TouchedPages, Memory::HeapPages, Memory::CopiedPages]
+            .into_iter()
+            .filter(|_| faults_per_record > 1.0)
+        {
+            let tallies: Vec<_> = self
+                .tallies
+                .iter_mut()
+                .filter(|((sort, _), _)| *sort == memory)
+                .map(|(_, tally)| tally)
+                .collect();
+            let claimed = tallies.iter().map(|tally| tally.count).sum::<u64>() as f64;
+            let unclaimed = self.unclaimed_pages.get(&memory).copied().unwrap_or(0) as f64;
+            // Each recorded fault can stand for so many, and no more.
+            let added_share = (unclaimed / claimed.max(1.0)).min(2.0 * (faults_per_record - 1.0));
+            for tally in tallies {
+                let added = (tally.count as f64 * added_share) as u64;
+                tally.count += added;
+                tally.retained += added * PAGE_SIZE;
+                tally.resident += added * PAGE_SIZE;
+                let margin = (Z * (tally.count as f64 * (faults_per_record - 1.0)).sqrt()) as u64 * PAGE_SIZE;
+                tally.widen(Interval { below: margin, above: margin });
+            }
         }
     }
 
@@ -190,7 +245,7 @@ impl Surveyor<'_> {
     }
 
     fn free_heap(&self, arenas: &[Arena]) -> FreeReading {
-        let Process { blocks, pages, origins, .. } = self.process;
+        let Process { blocks, pages, origins, sampling, .. } = self.process;
         let mut reading = FreeReading::default();
         for arena in arenas {
             let mut resident = 0;
@@ -200,8 +255,9 @@ impl Surveyor<'_> {
                 reading.heap.swapped += usage.swapped;
                 let Some(above) = chunk.below else { continue };
                 reading.heap.pinned += usage.resident;
-                if let Some(block) = blocks.get(above) {
-                    *reading.pins.entry(origins.by(block.origin).stack).or_default() += usage.resident;
+                let known = blocks.get(above).map(|block| origins.by(block.origin).stack);
+                if let Some(stack) = known.or_else(|| sampling.as_ref()?.estimator.watched_stack(above)) {
+                    *reading.pins.entry(stack).or_default() += usage.resident;
                 }
             }
             reading.heap.resident += resident;

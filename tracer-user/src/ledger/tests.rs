@@ -66,7 +66,7 @@ fn map(span: Span, by: By) -> Change {
 }
 
 fn write(address: Address, by: By) -> Change {
-    Change::Faulted { address, is_write: true, was_mapped: false, by: Some(by) }
+    Change::Faulted { address, is_write: true, was_mapped: false, toucher: Toucher::Program(by) }
 }
 
 #[derive(Clone, Debug)]
@@ -192,7 +192,7 @@ impl Model {
                     address: pages(page, 1).start + 123,
                     is_write,
                     was_mapped,
-                    by: Some(by),
+                    toucher: Toucher::Program(by),
                 }]
             }
             Action::Discard { first, count } => {
@@ -311,8 +311,12 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
     subject.0.start(child, Time(1), "child".into(), Start::Forked { parent: ID });
     assert!(subject.0.snapshot(Time(1)).processes[1].sites.is_empty());
 
-    let copy =
-        Change::Faulted { address: pages(0, 1).start, is_write: true, was_mapped: true, by: Some(by(2, 5)) };
+    let copy = Change::Faulted {
+        address: pages(0, 1).start,
+        is_write: true,
+        was_mapped: true,
+        toucher: Toucher::Program(by(2, 5)),
+    };
     subject.0.apply(child, Time(1), copy);
     let child = subject.0.snapshot(Time(2)).processes.remove(1);
     assert_eq!((child.account.copied_on_write, child.account.start.anonymous), (PAGE_SIZE, 2 * PAGE_SIZE));

@@ -22,7 +22,7 @@ Resident memory went from 0 B to 60 MiB (+60 MiB) in 30 s
      site0                 app.c:10
      main                  app.c:11
 
-Traced for 30 s in exact mode. No events lost.
+Traced for 30 s in exact mode. Cost to the target: under 0.1% of its time. No events lost.
 ";
     let mut trace = trace(|t| vec![2.0 * t], |_| ());
     trace.about.mode = "exact".into();

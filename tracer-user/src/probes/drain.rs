@@ -7,10 +7,12 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::time::{ClockId, clock_gettime};
 
+use super::attachment::Tripwires;
+use super::record;
 use crate::host::limits;
 
 /// Probes wake this thread only for what is urgent.
-const POLL_MS: u16 = 10;
+const POLL_MS: u16 = 20;
 const BATCH_BYTES: usize = 128 << 10;
 /// With full batches, 64 MiB: more than a million records.
 const QUEUED_BATCHES: usize = 512;
@@ -41,12 +43,14 @@ pub fn monotonic_ns() -> u64 {
 }
 
 impl Drain {
-    pub fn start(ring: RingBuf<MapData>) -> std::io::Result<Self> {
+    pub fn start(ring: RingBuf<MapData>, tripwires: Tripwires) -> std::io::Result<Self> {
         let (sender, receiver) = sync_channel(QUEUED_BATCHES);
         // Edge-triggered, or a busy target would keep the thread from ever sleeping.
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         wakeups.add(&ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
-        std::thread::Builder::new().name("drain".into()).spawn(move || run(ring, &wakeups, &sender))?;
+        std::thread::Builder::new()
+            .name("drain".into())
+            .spawn(move || run(ring, &tripwires, &wakeups, &sender))?;
         Ok(Self(receiver))
     }
 
@@ -55,7 +59,7 @@ impl Drain {
     }
 }
 
-fn run(mut ring: RingBuf<MapData>, wakeups: &Epoll, batches: &SyncSender<Batch>) {
+fn run(mut ring: RingBuf<MapData>, tripwires: &Tripwires, wakeups: &Epoll, batches: &SyncSender<Batch>) {
     limits::prefer_this_thread();
     let mut buffer = BytesMut::new();
     loop {
@@ -63,6 +67,7 @@ fn run(mut ring: RingBuf<MapData>, wakeups: &Epoll, batches: &SyncSender<Batch>)
         while buffer.len() < BATCH_BYTES
             && let Some(record) = ring.next()
         {
+            record::ended_window(&record).inspect(|pid| tripwires.pull(*pid));
             if buffer.capacity() - buffer.len() < record.len() + 4 {
                 buffer.reserve(BATCH_BYTES);
             }

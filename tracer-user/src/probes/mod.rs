@@ -1,8 +1,10 @@
 //! The kernel side: loads the probes, attaches them, and carries records out and unwind rules in. Nothing else
 //! imports aya.
 
+mod attachment;
 mod drain;
 mod offsets;
+mod prices;
 mod record;
 mod return_probe_safety;
 mod sys;
@@ -11,25 +13,27 @@ mod uprobes;
 
 use std::error::Error;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya::maps::{Array, HashMap, MapData, RingBuf};
+use aya::maps::{Array, HashMap, MapData};
 use aya::programs::RawTracePoint;
 use aya::{Ebpf, EbpfLoader};
+use aya_obj::generated::BPF_NOEXIST;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use tokio::io::unix::AsyncFd;
-use tracer_ebpf::tables::{Loss, Session, Target};
+use tracer_ebpf::tables::{Gate, Loss, Meter, Session, Target};
 use tracer_ebpf::unwind::{Rule, rule_key};
 
+pub use attachment::Attachment;
 pub use drain::{Drain, monotonic_ns};
 pub use record::Record;
-pub use uprobes::Attachment;
 
 use crate::host::Process;
 use crate::host::allocator::EntryPoint;
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::Losses;
-use crate::stacks::Module;
+use prices::Prices;
 use uprobes::Uprobes;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
@@ -50,7 +54,12 @@ const TRACEPOINTS: [(&str, &str); 10] = [
 
 pub struct Probes {
     ebpf: Ebpf,
+    /// Before `uprobes`, which waits for it to be dropped.
+    own_probe: Option<Attachment>,
     uprobes: Option<Uprobes>,
+    prices: Prices,
+    gates: HashMap<MapData, u32, Bits<Gate>>,
+    meters: HashMap<MapData, u32, Bits<Meter>>,
     targets: HashMap<MapData, u32, Bits<Target>>,
     rules: HashMap<MapData, u64, Bits<Rule>>,
     session: Array<MapData, Bits<Session>>,
@@ -59,7 +68,7 @@ pub struct Probes {
 
 /// What comes out of the kernel.
 pub struct Streams {
-    pub ring: RingBuf<MapData>,
+    pub drain: Drain,
     pub log: ProbeLog,
 }
 
@@ -91,20 +100,31 @@ impl Probes {
 
         let log = ProbeLog(aya_log::EbpfLogger::init(&mut ebpf)?);
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
-        let streams = Streams { ring: take("EVENTS")?.try_into()?, log };
+        let tripwires =
+            uprobes.as_ref().map(|uprobes| uprobes.registry.tripwires.clone()).unwrap_or_default();
+        let streams = Streams { drain: Drain::start(take("EVENTS")?.try_into()?, tripwires)?, log };
         let mut probes = Self {
             targets: take("TARGETS")?.try_into()?,
             rules: take("RULES")?.try_into()?,
             session: take("SESSION")?.try_into()?,
             losses: take("LOSSES")?.try_into()?,
+            gates: take("GATES")?.try_into()?,
+            meters: take("METERS")?.try_into()?,
+            own_probe: None,
+            prices: Prices::default(),
             uprobes,
             ebpf,
         };
+        let bare_syscall_ns = prices::time_syscall();
         probes.introduce_tracer()?;
         for (name, point) in TRACEPOINTS {
             let attached = tracepoint(&mut probes.ebpf, name)?.attach(point);
             attached.map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
         }
+        probes.prices.measure_toll(bare_syscall_ns);
+        probes.own_probe =
+            probes.measure_trap().inspect_err(|error| log::debug!("cannot time a probe: {error:#}")).ok();
+        log::debug!("{:?}", probes.prices);
         Ok((probes, streams))
     }
 
@@ -145,7 +165,7 @@ impl Probes {
         let target =
             Target { pid: pid.0, image: random() as u32, layout: random(), ..bytemuck::Zeroable::zeroed() };
         // It may be there already, as the new child of another target.
-        let _ = self.targets.insert(key.global_pid, Bits(target), aya_obj::generated::BPF_NOEXIST.into());
+        let _ = self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into());
         let target =
             self.targets.get(&key.global_pid, 0).context("it has already ended; choose a running process")?;
         Ok(ProcessId { pid, image: target.0.image })
@@ -156,18 +176,36 @@ impl Probes {
         let _ = self.rules.insert(rule_key(layout, pc), Bits(rule), 0);
     }
 
+    pub fn prices(&self) -> Prices {
+        self.prices
+    }
+
+    /// The first gate of a pid also starts its meter. If the tables are full, the process goes unmetered.
+    pub fn set_gate(&mut self, pid: Pid, gate: Gate) {
+        let _ = self.meters.insert(pid.0, Bits(bytemuck::Zeroable::zeroed()), BPF_NOEXIST.into());
+        let _ = self.gates.insert(pid.0, Bits(gate), 0);
+    }
+
+    pub fn remove_gate(&mut self, pid: Pid) {
+        let _ = (self.gates.remove(&pid.0), self.meters.remove(&pid.0));
+    }
+
+    pub fn meter(&self, pid: Pid) -> Option<Meter> {
+        self.meters.get(&pid.0, 0).ok().map(|meter| meter.0)
+    }
+
     pub fn probes_heaps(&self) -> bool {
         self.uprobes.is_some()
     }
 
     /// Puts probes on an allocator, for one process only. They stay until the attachment is dropped.
-    pub fn attach(&mut self, process: Process, module: &Module, points: &[EntryPoint]) -> Result<Attachment> {
+    pub fn attach(&mut self, process: Process, file: &Path, points: &[EntryPoint]) -> Result<Attachment> {
         ensure!(
             !process.has_seccomp_filter() || return_probe_safety::passes_seccomp(),
             "it has a seccomp filter, which on this kernel could kill it for a return probe"
         );
         let uprobes = self.uprobes.as_mut().context("heap probes are off")?;
-        uprobes.attach(&mut self.ebpf, process, &module.handle(), points)
+        uprobes.attach(&mut self.ebpf, process, file, points)
     }
 
     pub fn losses(&self) -> Losses {

@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use tracer_ebpf::records::{self as raw, Header, kind};
 
 use crate::host::path_from_bytes;
+use crate::ids::Pid;
 
 pub enum Record<'a> {
     Alloc(raw::Block),
@@ -22,6 +23,7 @@ pub enum Record<'a> {
     Fork(raw::Fork, String),
     Exec(raw::Exec, String),
     Exit(raw::Exit),
+    WindowEnd { window: u64 },
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
@@ -40,6 +42,11 @@ fn name(bytes: [u8; 16]) -> String {
 fn path(innermost_first: &[u8]) -> PathBuf {
     let components = innermost_first.rsplit(|byte| *byte == 0).filter(|component| !component.is_empty());
     components.fold(PathBuf::from("/"), |path, component| path.join(path_from_bytes(component)))
+}
+
+/// The process whose window has ended, if the record says so.
+pub fn ended_window(bytes: &[u8]) -> Option<Pid> {
+    read::<Header>(bytes).filter(|header| header.kind == kind::WINDOW_END).map(|header| Pid(header.pid))
 }
 
 impl<'a> Record<'a> {
@@ -63,6 +70,7 @@ impl<'a> Record<'a> {
             kind::FORK => read::<raw::Fork>(bytes).map(|fork| Self::Fork(fork, name(fork.name)))?,
             kind::EXEC => read::<raw::Exec>(bytes).map(|exec| Self::Exec(exec, name(exec.name)))?,
             kind::EXIT => Self::Exit(read(bytes)?),
+            kind::WINDOW_END => Self::WindowEnd { window: read::<raw::Bytes>(bytes)?.value },
             _ => return None,
         };
         Some((header, record))

@@ -2,14 +2,13 @@
 
 use std::num::NonZeroU32;
 use std::path::Path;
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::programs::UProbe;
 use aya::programs::uprobe::UProbeScope;
 
+use super::attachment::{Attachment, Link, Registry};
 use super::refusal;
 use super::uprobe_multi::MultiPrograms;
 use crate::host::Process;
@@ -26,26 +25,9 @@ const ENTRY_PROGRAMS: [(Signature, &str); 7] = [
     (Signature::PosixMemalign, "enter_posix"),
 ];
 
-/// Dropping it detaches.
-type Link = Box<dyn Send>;
-
 pub struct Uprobes {
     multi: Option<MultiPrograms>,
-    closers: Closers,
-}
-
-/// The probes on one allocator in one process.
-pub struct Attachment {
-    links: Vec<Link>,
-    closers: mpsc::Sender<Link>,
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        for link in self.links.drain(..) {
-            let _ = self.closers.send(link);
-        }
-    }
+    pub registry: Registry,
 }
 
 fn program_names() -> impl Iterator<Item = &'static str> {
@@ -65,7 +47,7 @@ impl Uprobes {
                 .load()
                 .map_err(|error| refusal(&format!("the probe {name}"), &error))?;
         }
-        Ok(Self { multi, closers: Closers::start()? })
+        Ok(Self { multi, registry: Registry::new() })
     }
 
     pub fn attach(
@@ -75,68 +57,36 @@ impl Uprobes {
         file: &Path,
         points: &[EntryPoint],
     ) -> Result<Attachment> {
-        let offsets = |wanted: &dyn Fn(Signature) -> bool| -> Vec<u64> {
-            points.iter().filter(|point| wanted(point.signature)).map(|point| point.probe_at.0).collect()
+        let with = |wanted: &dyn Fn(Signature) -> bool| -> Vec<&EntryPoint> {
+            points.iter().filter(|point| wanted(point.signature)).collect()
         };
         // A return probe does nothing without its entry probe, so these can come before all others.
-        let returns = (RETURN_PROGRAM, offsets(&|signature| signature != Signature::Free));
-        let entries = ENTRY_PROGRAMS.map(|(signature, name)| (name, offsets(&|found| found == signature)));
-        // A multi link goes by the main thread's memory, which is gone if that thread has ended.
-        let multi = self.multi.as_ref().filter(|_| process.live_thread == process.pid);
-        let scope = UProbeScope::OneProcess(NonZeroU32::new(process.live_thread.0).context("pid 0")?);
+        let returns = (RETURN_PROGRAM, with(&|signature| signature != Signature::Free));
+        let entries = ENTRY_PROGRAMS.map(|(signature, name)| (name, with(&|found| found == signature)));
+        let programs = [returns].into_iter().chain(entries).filter(|(_, points)| !points.is_empty());
 
-        let mut attachment = Attachment { links: Vec::new(), closers: self.closers.queue() };
-        for (name, offsets) in [returns].into_iter().chain(entries).filter(|(_, offsets)| !offsets.is_empty())
-        {
-            if let Some(multi) = multi {
-                attachment.links.push(Box::new(multi.link(
-                    name,
-                    file,
-                    &offsets,
-                    process.pid,
-                    name == RETURN_PROGRAM,
-                )?));
-                continue;
-            }
+        // A multi link goes by the main thread's memory, which is gone if that thread has ended.
+        if let Some(multi) = self.multi.as_ref().filter(|_| process.live_thread == process.pid) {
+            let link = |(name, points): (&str, Vec<&EntryPoint>)| {
+                let offsets: Vec<u64> = points.iter().map(|point| point.probe_at.0).collect();
+                Ok(vec![
+                    Box::new(multi.link(name, file, &offsets, process.pid, name == RETURN_PROGRAM)?) as Link
+                ])
+            };
+            return Ok(self.registry.adopt(process.pid, programs.map(link).collect::<Result<_>>()?));
+        }
+
+        let scope = UProbeScope::OneProcess(NonZeroU32::new(process.live_thread.0).context("pid 0")?);
+        let mut links = Vec::new();
+        for (name, points) in programs {
             let program = perf_program(ebpf, name)?;
-            for offset in offsets {
-                let link = program.attach(offset, file, scope)?;
-                attachment.links.push(Box::new(program.take_link(link)?));
+            for point in points {
+                let link = program.attach(point.probe_at.0, file, scope)?;
+                links.push((point.rank, Box::new(program.take_link(link)?) as Link));
             }
         }
-        Ok(attachment)
-    }
-}
-
-/// Closing a link blocks for about a tenth of a second, so threads of their own do it, side by side.
-struct Closers {
-    queue: Option<mpsc::Sender<Link>>,
-    threads: Vec<JoinHandle<()>>,
-}
-
-impl Closers {
-    fn start() -> Result<Self> {
-        let (queue, links) = mpsc::channel::<Link>();
-        let links = Arc::new(Mutex::new(links));
-        let spawn = |_| {
-            let links = Arc::clone(&links);
-            let next = move || links.lock().ok()?.recv().ok();
-            std::thread::Builder::new()
-                .name("detach".into())
-                .spawn(move || std::iter::from_fn(next).for_each(drop))
-        };
-        Ok(Self { queue: Some(queue), threads: program_names().map(spawn).collect::<Result<_, _>>()? })
-    }
-
-    fn queue(&self) -> mpsc::Sender<Link> {
-        self.queue.clone().expect("the queue is there until the drop")
-    }
-}
-
-impl Drop for Closers {
-    /// Waits until every attachment has been dropped and its probes are gone.
-    fn drop(&mut self) {
-        self.queue = None;
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        // Perf uprobes come off one at a time whoever asks, so the costliest go first.
+        links.sort_by_key(|(rank, _)| *rank);
+        Ok(self.registry.adopt(process.pid, vec![links.into_iter().map(|(_, link)| link).collect()]))
     }
 }

@@ -87,7 +87,15 @@ fn figures(finding: &Finding, sites: &[&Site]) -> String {
         Memory::HeapPages => "heap page",
         Memory::CopiedPages => "copied page",
     };
-    let mut parts = vec![format!("{} in {}", Bytes(retained), Count(count, noun))];
+    let is_estimate = sites.iter().any(|site| site.estimated);
+    let mut size = Bytes(retained).to_string();
+    if is_estimate {
+        let [low, high] = [0, 1].map(|end| {
+            sites.iter().map(|site| site.interval_bytes.map_or(site.retained_bytes, |ends| ends[end])).sum()
+        });
+        size = format!("~{size} ({} to {})", Bytes(low), Bytes(high));
+    }
+    let mut parts = vec![if count == 0 { size } else { format!("{size} in {}", Count(count, noun)) }];
     let is_much = |bytes: u64| bytes > retained / 10;
     if is_much(retained.saturating_sub(finding.resident_bytes)) {
         parts.push(format!("{} resident", Bytes(finding.resident_bytes)));
@@ -104,7 +112,7 @@ fn figures(finding: &Finding, sites: &[&Site]) -> String {
         Shape::Cyclic => Some("rises and falls".into()),
         Shape::Flat | Shape::Unclear => None,
     });
-    if sites[0].memory == Memory::Blocks && count > 1 {
+    if sites[0].memory == Memory::Blocks && count > 1 && !is_estimate {
         let freed = sum(|site| site.allocations).saturating_sub(count);
         parts.push(if freed == 0 { "none freed".into() } else { format!("{} freed", Count(freed, "other")) });
     }

@@ -122,6 +122,13 @@ fn write_process(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
 fn quality(report: &Report) -> String {
     let (quality, lost) = (&report.quality, &report.quality.lost);
     let mut text = format!("Traced for {} in {} mode.", Seconds(report.duration_s), printable(&report.mode));
+    // The time of a process that lived for a moment says little.
+    let lasting = report.processes.iter().filter(|process| process.duration_s >= report.duration_s / 10.0);
+    text += &match lasting.map(|process| process.overhead.percent).fold(0.0, f64::max) {
+        ..0.1 => " Cost to the target: under 0.1% of its time.".into(),
+        percent @ ..10.0 => format!(" Cost to the target: about {percent:.1}% of its time."),
+        percent => format!(" Cost to the target: about {percent:.0}% of its time."),
+    };
     let causes = [
         Count(lost.allocations, "allocation"),
         Count(lost.releases, "release"),

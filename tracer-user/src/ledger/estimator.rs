@@ -1,0 +1,277 @@
+//! Tells from short windows of allocator calls which sites a heap's growth belongs to.
+//!
+//! Outliving one window proves little: a bounded cache leaves as many survivors as a leak does. Three things tell
+//! them apart.
+//!
+//! - A block allocated after all those of its site that were freed in the window may just not have had its turn.
+//! - Survivors are watched in later windows. A cache's are seen freed or handed out again; a leak's never are.
+//! - Windows also see frees of blocks from outside them. In each size class those cancel survivors, first the ones
+//!   that the other two signs point at.
+//!
+//! A window slows the program by an unknown factor, so the result is a share, and the total comes from the census.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::blocks::{chunk_size, size_class};
+use super::{By, Time};
+use crate::ids::{Address, StackId, Tid};
+
+/// A window that lasts longer, or keeps more blocks, is no sample: its blocks are known for what they are.
+const LONGEST_SAMPLE_MS: u64 = 3000;
+const MAX_WATCHED: usize = 200_000;
+/// A site seen in fewer windows may allocate rarely and much, and then one sighting says nothing of its share.
+const REGULAR_WINDOWS: u32 = 3;
+/// So many of a site's survivors must be seen to die before it is taken for a cache.
+const MORTAL_DEATHS: u64 = 2;
+const SIGMAS: f64 = 3.0;
+/// For 95% intervals.
+pub const Z: f64 = 1.96;
+
+#[derive(Default)]
+pub struct Estimator {
+    /// Missing between windows, and in a window that has become too long.
+    sample: Option<Sample>,
+    /// Survivors of earlier windows, with the number of each one's window.
+    watched: FxHashMap<Address, (StackId, u32)>,
+    sites: BTreeMap<StackId, Evidence>,
+    /// Frees of blocks from outside their window, by size class.
+    outside_frees: BTreeMap<u64, f64>,
+    windows: u32,
+}
+
+#[derive(Default)]
+struct Sample {
+    since: Time,
+    calls: u64,
+    /// The blocks of this window that are still live, with the number of the call that made each.
+    fresh: FxHashMap<Address, (By, u64, u64)>,
+    /// For each site that has allocated, the latest call whose block has been freed.
+    latest_freed: FxHashMap<StackId, u64>,
+    outside_frees: BTreeMap<u64, f64>,
+}
+
+#[derive(Default)]
+struct Evidence {
+    windows: u32,
+    classes: BTreeMap<u64, Survivors>,
+    deaths: u64,
+    /// Over windows: the bytes that survived, and their squares.
+    sum: f64,
+    sum_of_squares: f64,
+    threads: BTreeMap<Tid, f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Survivors {
+    settled: f64,
+    /// Younger than every block of their site that was freed.
+    untried: f64,
+    bytes: f64,
+}
+
+impl Survivors {
+    fn count(&self) -> f64 {
+        self.settled + self.untried
+    }
+}
+
+/// A site's part of the growth, with a 95% interval.
+#[derive(Debug)]
+pub struct Share {
+    pub stack: StackId,
+    pub value: f64,
+    pub low: f64,
+    pub high: f64,
+    pub mean_size: f64,
+    /// They add up to one.
+    pub threads: Vec<(Tid, f64)>,
+}
+
+/// What is left of a site's survivors once the outside frees have cancelled theirs.
+#[derive(Default)]
+struct Net {
+    bytes: f64,
+    count: f64,
+    /// The variance that the cancelling adds to `bytes`.
+    variance: f64,
+}
+
+impl Estimator {
+    pub fn open(&mut self, time: Time) {
+        self.sample = Some(Sample { since: time, ..Sample::default() });
+    }
+
+    pub fn allocated(&mut self, time: Time, address: Address, size: u64, by: By) {
+        self.saw_reused(address);
+        self.sample.take_if(|sample| {
+            time.0 > sample.since.0 + LONGEST_SAMPLE_MS || sample.fresh.len() > MAX_WATCHED
+        });
+        if let Some(sample) = &mut self.sample {
+            sample.calls += 1;
+            sample.fresh.insert(address, (by, size, sample.calls));
+            sample.latest_freed.entry(by.stack).or_default();
+        }
+    }
+
+    /// `chunk_size` is zero if the allocator does not tell it.
+    pub fn freed(&mut self, address: Address, chunk_size: u64) {
+        self.saw_reused(address);
+        let Some(sample) = &mut self.sample else { return };
+        match sample.fresh.remove(&address) {
+            Some((by, _, call)) => {
+                sample.latest_freed.entry(by.stack).and_modify(|latest| *latest = call.max(*latest))
+            }
+            None if chunk_size == 0 => return,
+            None => return *sample.outside_frees.entry(size_class(chunk_size)).or_default() += 1.0,
+        };
+    }
+
+    fn saw_reused(&mut self, address: Address) {
+        if !self.watched.is_empty()
+            && let Some((stack, _)) = self.watched.remove(&address)
+        {
+            self.sites.entry(stack).or_default().deaths += 1;
+        }
+    }
+
+    /// Gives the blocks that have become evidence, and so are no longer known to be live.
+    pub fn close(&mut self, time: Time) -> Vec<Address> {
+        let Some(sample) = self.sample.take().filter(|sample| time.0 <= sample.since.0 + LONGEST_SAMPLE_MS)
+        else {
+            return Vec::new();
+        };
+        self.windows += 1;
+        for (class, frees) in sample.outside_frees {
+            *self.outside_frees.entry(class).or_default() += frees;
+        }
+        let mut survived: FxHashMap<StackId, f64> = FxHashMap::default();
+        for (&address, &(by, size, call)) in &sample.fresh {
+            let site = self.sites.entry(by.stack).or_default();
+            let class = site.classes.entry(size_class(chunk_size(size))).or_default();
+            let bytes = chunk_size(size) as f64;
+            class.bytes += bytes;
+            *site.threads.entry(by.tid).or_default() += bytes;
+            if (1..call).contains(&sample.latest_freed[&by.stack]) {
+                class.untried += 1.0;
+            } else {
+                class.settled += 1.0;
+                *survived.entry(by.stack).or_default() += bytes;
+                self.watched.insert(address, (by.stack, self.windows));
+            }
+        }
+        for stack in sample.latest_freed.keys() {
+            let (site, bytes) =
+                (self.sites.entry(*stack).or_default(), survived.get(stack).copied().unwrap_or(0.0));
+            site.windows += 1;
+            site.sum += bytes;
+            site.sum_of_squares += bytes * bytes;
+        }
+        self.forget_oldest();
+        sample.fresh.into_keys().collect()
+    }
+
+    fn forget_oldest(&mut self) {
+        if self.watched.len() > MAX_WATCHED {
+            let mut windows: Vec<u32> = self.watched.values().map(|(_, window)| *window).collect();
+            let (_, middle, _) = windows.select_nth_unstable(self.watched.len() / 2);
+            self.watched.retain(|_, (_, window)| window > middle);
+        }
+    }
+
+    /// Whether the windows see enough of a site to speak for it.
+    pub fn is_regular(&self, stack: StackId) -> bool {
+        self.sites.get(&stack).is_some_and(|site| site.windows >= REGULAR_WINDOWS.max(self.windows / 8))
+    }
+
+    pub fn watched_stack(&self, address: Address) -> Option<StackId> {
+        self.watched.get(&address).map(|(stack, _)| *stack)
+    }
+
+    /// The sites that keep what they allocate. If there is none, those that may, with wide intervals.
+    pub fn shares(&self) -> Vec<Share> {
+        let mut nets = self.nets();
+        nets.retain(|_, net| net.bytes > 0.0);
+        let is_convincing = |stack: &StackId, net: &Net| {
+            let site = &self.sites[stack];
+            let survivors: f64 = site.classes.values().map(|class| class.bytes).sum();
+            // A cache's balance is the small difference of two large counts, and sizes near a class's edge tip it.
+            let is_clear =
+                net.bytes > (SIGMAS * (net.variance + self.variance(site)).sqrt()).max(survivors / 4.0);
+            self.is_regular(*stack) && site.sum > 0.0 && (site.deaths < MORTAL_DEATHS || is_clear)
+        };
+        let is_convinced = nets.iter().any(|(stack, net)| is_convincing(stack, net));
+        nets.retain(|stack, net| !is_convinced || is_convincing(stack, net));
+
+        let variance = |stack: &StackId, net: &Net| net.variance + self.variance(&self.sites[stack]);
+        let total: f64 = nets.values().map(|net| net.bytes).sum();
+        let total_variance: f64 = nets.iter().map(|(stack, net)| variance(stack, net)).sum();
+        // A site that was never caught can still hold about three blocks' worth of the sample.
+        let unseen = 3.0 / (3.0 + nets.values().map(|net| net.count).sum::<f64>());
+        let share = |(stack, net): (&StackId, &Net)| {
+            let (value, own) = (net.bytes / total, variance(stack, net));
+            let others = (total_variance - own).max(0.0);
+            let margin = Z * ((1.0 - value).powi(2) * own + value.powi(2) * others).sqrt() / total;
+            let (low, high) =
+                if is_convinced { (value * (1.0 - unseen) - margin, value + margin) } else { (0.0, 1.0) };
+            let threads = &self.sites[stack].threads;
+            let all_threads: f64 = threads.values().sum();
+            let threads = threads.iter().map(|(tid, bytes)| (*tid, bytes / all_threads)).collect();
+            Share {
+                stack: *stack,
+                value,
+                low: low.max(0.0),
+                high: high.min(1.0),
+                mean_size: net.bytes / net.count,
+                threads,
+            }
+        };
+        nets.iter().map(share).collect()
+    }
+
+    /// Of a site's surviving bytes, from how they vary between windows.
+    fn variance(&self, site: &Evidence) -> f64 {
+        let windows = f64::from(self.windows.max(2));
+        (site.sum_of_squares - site.sum * site.sum / windows).max(0.0) * windows / (windows - 1.0)
+    }
+
+    fn nets(&self) -> BTreeMap<StackId, Net> {
+        let mut classes: BTreeMap<u64, Vec<(StackId, Survivors)>> = BTreeMap::new();
+        for (stack, site) in &self.sites {
+            site.classes
+                .iter()
+                .for_each(|(class, survivors)| classes.entry(*class).or_default().push((*stack, *survivors)));
+        }
+        let mut nets: BTreeMap<StackId, Net> = BTreeMap::new();
+        for (class, members) in classes {
+            let is_mortal = |stack: &StackId| self.sites[stack].deaths >= MORTAL_DEATHS;
+            let settled = |mortal| {
+                members
+                    .iter()
+                    .filter(|(stack, _)| is_mortal(stack) == mortal)
+                    .map(|member| member.1.settled)
+                    .sum::<f64>()
+            };
+            let untried: f64 = members.iter().map(|(_, survivors)| survivors.untried).sum();
+            let frees = self.outside_frees.get(&class).copied().unwrap_or(0.0);
+            // The untried are cancelled first, then the mortal. What is left falls on the rest, unless it is noise.
+            let for_mortal = (frees - untried).max(0.0);
+            let left = for_mortal - settled(true);
+            let for_rest = if left > SIGMAS * (2.0 * (untried + settled(true))).sqrt() { left } else { 0.0 };
+            for (stack, survivors) in &members {
+                let cancelling = if is_mortal(stack) { for_mortal } else { for_rest };
+                let cancelled =
+                    (cancelling / settled(is_mortal(stack)).max(1.0)).min(1.0) * survivors.settled;
+                let (size, net) = (survivors.bytes / survivors.count(), nets.entry(*stack).or_default());
+                net.count += survivors.settled - cancelled;
+                net.bytes += (survivors.settled - cancelled) * size;
+                net.variance += cancelled * size * size;
+            }
+        }
+        nets
+    }
+}
+
+#[cfg(test)]
+mod tests;
