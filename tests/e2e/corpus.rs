@@ -3,7 +3,12 @@
 use crate::support::*;
 
 /// The workload and its control, with the resident bytes that the workload expects for its culprit.
-fn run(workload: Workload, case: &str, mode: &str) -> (Vec<Process>, Vec<Process>, String, u64) {
+fn run(
+    workload: Workload,
+    case: &str,
+    mode: &str,
+    has_churn: bool,
+) -> (Vec<Process>, Vec<Process>, String, u64) {
     let shm = tempfile::tempdir_in("/dev/shm").unwrap();
     let start = |control: &[&str]| {
         Target::start(
@@ -11,6 +16,7 @@ fn run(workload: Workload, case: &str, mode: &str) -> (Vec<Process>, Vec<Process
                 .command()
                 .arg(case)
                 .args(control)
+                .envs(has_churn.then_some(("CHURN", "1")))
                 .env("LIBRARY", Workload::Library.path())
                 .env("SHM_DIR", shm.path()),
         )
@@ -26,7 +32,7 @@ fn run(workload: Workload, case: &str, mode: &str) -> (Vec<Process>, Vec<Process
 }
 
 fn check(workload: Workload, case: &str, verdict: &str, control_verdict: &str) -> Process {
-    let (mut processes, controls, culprit, bytes) = run(workload, case, "exact");
+    let (mut processes, controls, culprit, bytes) = run(workload, case, "auto", false);
     let process = processes.remove(0);
     let growth = process.rss_end_bytes - process.rss_start_bytes;
     let (resident, unexplained) = (process.resident(&culprit), process.growth["unexplained_bytes"]);
@@ -43,16 +49,48 @@ fn check(workload: Workload, case: &str, verdict: &str, control_verdict: &str) -
     process
 }
 
+/// With millions of allocator calls a second added, heap sites are estimates.
+fn check_with_churn(workload: Workload, case: &str, verdict: &str, control_verdict: &str) {
+    let (processes, controls, culprit, _) = run(workload, case, "auto", true);
+    let process = &processes[0];
+    assert!(
+        process.rest["overhead"]["heap_traced_percent"].as_f64() < Some(50.0),
+        "{}",
+        process.rest["overhead"]
+    );
+    assert_eq!(process.verdict, verdict, "{} {:?}", process.reason, process.growth);
+    assert!(controls.iter().all(|control| control.verdict == control_verdict), "{}", controls[0].reason);
+    assert!(verdict != "leak" || process.sites[0].passes_through(&culprit), "{:#?}", process.sites[0]);
+}
+
 macro_rules! cases {
-    ($($case:ident in $workload:ident: $verdict:literal, control $control:literal;)*) => {$(
+    ($($case:ident in $workload:ident: $verdict:literal, control $control:literal $(, $more:ident)?;)*) => {$(
         #[test]
         fn $case() {
-            check(Workload::$workload, stringify!($case), $verdict, $control);
+            let process = check(Workload::$workload, stringify!($case), $verdict, $control);
+            $($more(&process);)?
+            drop(process);
         }
-    )*};
+    )*
+
+        mod with_churn {
+            use super::*;
+            $(
+                #[test]
+                fn $case() {
+                    check_with_churn(Workload::$workload, stringify!($case), $verdict, $control);
+                }
+            )*
+        }
+    };
 }
 
 cases! {
+    steady in CorpusHeap: "leak", control "stable", has_rate;
+    full_cache in CorpusHeap: "stable", control "stable", only_replaces;
+    fragmentation in CorpusHeap: "allocator_retention", control "stable", names_the_pins;
+    arenas in CorpusHeap: "allocator_retention", control "stable", names_the_arenas;
+    copy_on_write in CorpusMappings: "leak", control "stable", grows_outside_rss;
     bursty in CorpusHeap: "leak", control "stable";
     after_a_load in CorpusHeap: "leak", control "plateau";
     growing_buffer in CorpusHeap: "leak", control "stable";
@@ -74,9 +112,7 @@ fn number(value: &serde_json::Value) -> u64 {
     value.as_u64().unwrap()
 }
 
-#[test]
-fn steady() {
-    let process = check(Workload::CorpusHeap, "steady", "leak", "stable");
+fn has_rate(process: &Process) {
     let mean_rate = process.sites[0].retained_bytes as f64 / process.rest["duration_s"].as_f64().unwrap();
     assert_near(
         "the rate",
@@ -87,35 +123,28 @@ fn steady() {
     assert!(process.rest["seconds_to_limit"].as_f64() > Some(0.0));
 }
 
-#[test]
-fn full_cache() {
-    let site = &check(Workload::CorpusHeap, "full_cache", "stable", "stable").sites[0];
+fn only_replaces(process: &Process) {
+    let site = &process.sites[0];
     assert_eq!(
         (number(&site.rest["growth_bytes_per_s"]), number(&site.rest["replacing_bytes"])),
         (0, site.retained_bytes)
     );
 }
 
-#[test]
-fn fragmentation() {
-    let process = check(Workload::CorpusHeap, "fragmentation", "allocator_retention", "stable");
+fn names_the_pins(process: &Process) {
     let rows = 3200 * 16 * KIB;
     assert_near("free memory", process.growth["heap_free_bytes"] as u64, rows, rows / 50);
     assert_near("pinned memory", number(&process.sites[0].rest["pins_bytes"]), rows, rows / 50);
     assert!(process.rest["advice"].as_str().unwrap().contains("malloc_trim"));
 }
 
-#[test]
-fn arenas() {
-    let process = check(Workload::CorpusHeap, "arenas", "allocator_retention", "stable");
+fn names_the_arenas(process: &Process) {
     let arenas = process.rest["free_heap"]["arena_bytes"].as_array().unwrap();
     assert_eq!(arenas.iter().filter(|bytes| number(bytes) > 6 * MIB).count(), 8, "{arenas:?}");
     assert!(process.rest["advice"].as_str().unwrap().contains("MALLOC_ARENA_MAX"));
 }
 
-#[test]
-fn copy_on_write() {
-    let worker = check(Workload::CorpusMappings, "copy_on_write", "leak", "stable");
+fn grows_outside_rss(worker: &Process) {
     assert_near("copies", number(&worker.rest["outside_rss"]["copied_on_write_bytes"]), 50 * MIB, 2 * MIB);
     assert!(worker.rss_end_bytes - worker.rss_start_bytes < 4 * MIB as i64);
 }
@@ -123,7 +152,7 @@ fn copy_on_write() {
 #[test]
 fn pages_mode_tells_a_leak_from_retention_by_reading_the_heap() {
     for (case, verdict) in [("steady", "leak"), ("fragmentation", "allocator_retention")] {
-        let (processes, controls, ..) = run(Workload::CorpusHeap, case, "pages");
+        let (processes, controls, ..) = run(Workload::CorpusHeap, case, "pages", false);
         assert_eq!((processes[0].verdict.as_str(), controls[0].verdict.as_str()), (verdict, "stable"));
     }
 }

@@ -1,5 +1,6 @@
 //! End-to-end tests: the real binary and the real probes, on workloads with known answers. They need root.
 
+mod budget;
 mod corpus;
 mod errors;
 mod exact_bytes;

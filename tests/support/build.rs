@@ -46,6 +46,7 @@ workloads! {
     Residency: "gcc" "residency.c" "",
     CorpusHeap: "gcc" "corpus_heap.c" "",
     CorpusMappings: "gcc" "corpus_mappings.c" "",
+    Needle: "gcc" "needle.c" "",
     Hog: "gcc" "hog.c" "",
 }
 

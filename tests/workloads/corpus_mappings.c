@@ -87,6 +87,12 @@ SITE void shm_files(size_t tick) {
     CHECK(file >= 0 && ftruncate(file, 256 * KIB) == 0);
     CHECK(munmap(filled(mmap(NULL, 256 * KIB, PROT_WRITE, MAP_SHARED, file, 0), 256 * KIB), 256 * KIB) == 0);
     close(file);
+    // Every other file gets its final name once it is written.
+    if (tick % 16 == 0) {
+        char draft[sizeof path];
+        strcpy(draft, path);
+        CHECK(rename(draft, strcat(path, ".done")) == 0);
+    }
     if (is_control) unlink(path);
     expected += 256 * KIB;
 }
@@ -95,7 +101,8 @@ SITE void open_memfds(size_t tick) {
     if (tick % 8 != 0) return;
     int file = memfd_create("buffer", 0);
     CHECK(fallocate(file, 0, 0, 256 * KIB) == 0);
-    if (is_control) close(file);
+    if (!is_control) CHECK(dup(file) >= 0);
+    close(file);
     expected += 256 * KIB;
 }
 

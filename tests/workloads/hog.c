@@ -1,5 +1,9 @@
-// `hog leak` grows until it is killed. `hog swap` sends half of a mapping to swap. `hog spike` holds 64 MiB for a
-// moment, and frees it before it exits.
+// `hog CASE`:
+//   leak     grows until it is killed
+//   swap     sends half of a mapping to swap
+//   spike    holds 64 MiB for a moment, and frees it before it exits
+//   many     keeps 200,000 small blocks
+//   faults   touches an older gigabyte, from two places in turn
 #include "workload.h"
 
 SITE void guilty(void) {
@@ -20,11 +24,21 @@ SITE void spike(void) {
     free(block);
 }
 
+SITE void one_of_many(void) { filled(malloc(40), 40); }
+SITE void touches_a_quarter(char *page) { *page = 1; }
+SITE void touches_the_rest(char *page) { *page = 1; }
+
 int main(int count, char **arguments) {
     CHECK(count == 2);
-    if (strcmp(arguments[1], "spike") == 0) return spike(), 0;
+#define IS(name) (strcmp(arguments[1], name) == 0)
+    if (IS("spike")) return spike(), 0;
+    char *pool = IS("faults") ? map_anonymous(1024 * MIB, 0) : NULL;
+    madvise(pool, pool ? 1024 * MIB : 0, MADV_NOHUGEPAGE);
     ready();
-    while (strcmp(arguments[1], "leak") == 0) guilty(), innocent(), usleep(10 * 1000);
-    half_swapped();
+    while (IS("leak")) guilty(), innocent(), usleep(10 * 1000);
+    if (IS("swap")) half_swapped();
+    for (int block = 0; IS("many") && block < 200000; block++) one_of_many();
+    for (size_t page = 0; pool && page < 1024 * MIB / PAGE; page++)
+        (page % 4 == 0 ? touches_a_quarter : touches_the_rest)(pool + page * PAGE);
     done();
 }

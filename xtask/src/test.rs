@@ -55,8 +55,10 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         return Ok(());
     }
     for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
-        e2e(sh, &suites, &["corpus::"])?;
+        e2e(sh, &suites, &["corpus::", "--skip", "with_churn"])?;
     }
+    // Each of these keeps two cores busy.
+    setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?;
     vm::test(sh, &suites, Version::V6_1, &[])?;
     for version in [Version::V5_10, Version::V6_12] {
         vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;

@@ -21,7 +21,8 @@ pub const SMOKE_TESTS: [&str; 5] = [
     "runs_into_its_limit",
 ];
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 6] = [
+const HOST_ONLY: [&str; 7] = [
+    "budget::",
     "corpus::",
     "peers::",
     "recordings::",

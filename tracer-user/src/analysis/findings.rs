@@ -1,11 +1,13 @@
 //! Joins the sites that have one cause: the same line of the user's code, holding the same sort of memory in the
 //! same way.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::{Finding, Shape, Site};
+use crate::ledger::Memory;
 use crate::stacks::Frame;
 
 const SYSTEM_DIRECTORIES: [&str; 5] = ["/lib", "/usr/lib", "/usr/local/lib", "/usr/include", "/rustc/"];
@@ -52,17 +54,18 @@ pub fn headline(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
         .or(stack.first())
 }
 
+/// What sites with one cause have in common.
+pub fn cause(stack: &[Arc<Frame>], memory: Memory) -> impl Hash + Eq {
+    (headline(stack).map(|frame| (&frame.function, &frame.file, frame.line)), memory)
+}
+
 /// In the order of each finding's first site.
 pub fn group(sites: &[Site]) -> Vec<Finding> {
     let mut findings: Vec<Finding> = Vec::new();
     let mut positions = FxHashMap::default();
     for (index, site) in sites.iter().enumerate().filter(|(_, site)| !site.suppressed) {
         let frame = headline(&site.stack);
-        let cause = (
-            frame.map(|frame| (&frame.function, &frame.file, frame.line)),
-            site.memory,
-            site.trend == Shape::Growing,
-        );
+        let cause = (cause(&site.stack, site.memory), site.trend == Shape::Growing);
         let position = *positions.entry(cause).or_insert(findings.len());
         if position == findings.len() {
             findings.push(Finding {

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
+
 use super::history::{ProcessHistory, Sample};
 use super::trend::{self, Point, Trend};
 use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
@@ -12,6 +14,8 @@ use crate::stacks::NamedStack;
 
 /// A site's figures are exact, so little of it is noise.
 const NOISE: f64 = 64.0 * 1024.0;
+/// A site that also frees blocks drifts by up to this share of its size.
+const DRIFT: f64 = 0.1;
 /// Growth that puts a site first even in a process that does not leak.
 const NOTABLE_RISE: f64 = 1024.0 * 1024.0;
 
@@ -25,6 +29,17 @@ pub struct Assessed<'a> {
     pub burdens: Vec<f64>,
     pub trend: Trend,
     pub is_suppressed: bool,
+}
+
+impl Assessed<'_> {
+    /// Whether it shows growth by itself, and not by taking the place of older blocks or by a guess.
+    pub fn is_evidence(&self) -> bool {
+        let is_sure = self.held.interval.is_none_or(|interval| interval.below <= self.held.retained / 4 * 3);
+        self.trend.is_growing()
+            && !self.is_suppressed
+            && self.held.replacing <= self.held.retained / 4
+            && is_sure
+    }
 }
 
 fn named(names: &Names, id: StackId) -> &NamedStack {
@@ -52,22 +67,63 @@ pub fn assess<'a>(
     for (id, site) in &history.sites {
         merged.entry((id.memory, named(names, id.stack))).or_default().push(site);
     }
-    let assess = |((memory, stack), parts): ((Memory, &'a NamedStack), Vec<&super::history::SiteHistory>)| {
+    let mut sites = Vec::with_capacity(merged.len());
+    let mut causes: FxHashMap<_, Cause> = FxHashMap::default();
+    for ((memory, stack), parts) in merged {
         let mut held = Held::default();
         parts.iter().for_each(|part| held.add(&part.held));
         let burden = |sample: &Sample| parts.iter().map(|part| part.burden_at(sample.time) as f64).sum();
         let mut burdens: Vec<f64> = samples.iter().map(burden).collect();
-        let mut trend = trend::classify(&series(samples, burdens.iter().copied()), NOISE);
+        let turns_over = held.allocations > held.count || held.replacing > 0;
+        let noise = if turns_over { NOISE.max(held.resident as f64 * DRIFT) } else { NOISE };
+        let mut trend = trend::classify(&series(samples, burdens.iter().copied()), noise);
         if trend.shape == Shape::Cyclic {
             trend = trend_of_survivors(&held, history).filter(Trend::is_growing).unwrap_or(trend);
         }
         let is_suppressed = suppressions.matches(stack);
         if !is_suppressed {
-            burdens = Vec::new();
+            let key = findings::cause(&stack.frames, memory);
+            causes.entry(key).or_default().add(sites.len(), &std::mem::take(&mut burdens));
         }
-        Assessed { memory, stack, held, burdens, trend, is_suppressed }
-    };
-    merged.into_iter().map(assess).collect()
+        sites.push(Assessed { memory, stack, held, burdens, trend, is_suppressed });
+    }
+    causes
+        .values()
+        .filter(|cause| cause.members.len() > 1)
+        .for_each(|cause| cause.share_trend(samples, &mut sites));
+    sites
+}
+
+/// The sites that pass through one line.
+#[derive(Default)]
+struct Cause {
+    burdens: Vec<f64>,
+    /// Each one's position, and how much it has grown after the first quarter of the trace.
+    members: Vec<(usize, f64)>,
+}
+
+impl Cause {
+    fn add(&mut self, position: usize, burdens: &[f64]) {
+        self.burdens.resize(burdens.len(), 0.0);
+        self.burdens.iter_mut().zip(burdens).for_each(|(sum, burden)| *sum += burden);
+        let rise = burdens.last().map_or(0.0, |last| last - burdens[burdens.len() / 4]);
+        self.members.push((position, rise.max(0.0)));
+    }
+
+    /// Growth that is spread over many stacks can be too sparse in each to show, and plain in their sum.
+    fn share_trend(&self, samples: &[Sample], sites: &mut [Assessed]) {
+        let whole = trend::classify(&series(samples, self.burdens.iter().copied()), NOISE);
+        let (growing, rest): (Vec<_>, Vec<_>) =
+            self.members.iter().partition(|(position, _)| sites[*position].trend.is_growing());
+        let unplaced_rate =
+            whole.rate - growing.iter().map(|(position, _)| sites[*position].trend.rate).sum::<f64>();
+        if whole.is_growing() && unplaced_rate > whole.rate / 5.0 {
+            let rest_rise: f64 = rest.iter().map(|(_, rise)| rise).sum();
+            for (position, rise) in rest.into_iter().filter(|(_, rise)| *rise > 0.0) {
+                sites[position].trend = Trend { rise, rate: unplaced_rate * rise / rest_rise, ..whole };
+            }
+        }
+    }
 }
 
 /// Where one line makes large temporaries and leaks a few of them, the swings hide the leak. The ages of its

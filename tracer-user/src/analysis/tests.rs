@@ -180,3 +180,34 @@ fn stacks_through_one_line_are_one_finding() {
     assert_eq!(findings.iter().map(|finding| finding.sites.len()).collect::<Vec<_>>(), [1, 2]);
     assert_eq!(findings[1].retained_bytes, 90 * MIB);
 }
+
+#[test]
+fn a_leak_is_found_beside_one_spike_or_one_large_release() {
+    for at in [5.0, 12.0, 20.0, 27.0] {
+        let spike = trace(|t| vec![if (at..at + 1.5).contains(&t) { 300.0 } else { 0.0 }, t], |_| ());
+        let release = trace(|t| vec![if t < at { 250.0 } else { 0.0 }, t], |_| ());
+        assert_eq!([judged(&spike).verdict, judged(&release).verdict], [Verdict::Leak; 2], "at {at} s");
+    }
+}
+
+#[test]
+fn a_full_cache_that_drifts_upwards_is_stable() {
+    let drift = |snapshot: &mut Snapshot| {
+        let (step, process) = (snapshot.time.0 / 250, process(snapshot));
+        process.account.before.heap_live_bytes = 34 * MIB as i64;
+        process.account.now.anonymous = 34 * MIB + step * 12_000 + step % 3 * 40_000;
+        process.sites.iter_mut().for_each(|site| site.held.replacing = site.held.retained / 2);
+    };
+    assert_eq!(judged(&trace(|t| vec![t / 4.0], drift)).verdict, Verdict::Stable);
+}
+
+#[test]
+fn growth_that_is_spread_over_stacks_through_one_line_is_one_growing_finding() {
+    let mut trace = trace(|t| (0..30).map(|second| f64::from(t > f64::from(second))).collect(), |_| ());
+    trace.names.iter_mut().for_each(|(id, named)| *named = stack(&["new_arena", &format!("caller{}", id.0)]));
+    let first = judged(&trace).findings.remove(0);
+    assert!(
+        first.retained_bytes > 20 * MIB && first.growth_bytes_per_s.abs_diff(MIB as i64) < MIB / 10,
+        "{first:?}"
+    );
+}

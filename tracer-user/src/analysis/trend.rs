@@ -77,9 +77,40 @@ fn classify_part(points: &[Point], noise: f64, whole: f64) -> Trend {
     let trend = if fall >= noise.max(rise / 4.0) {
         with_falls(points, &floor, fall, noise, whole)
     } else {
-        without_falls(points, &floor, noise, whole)
+        let plain = without_falls(points, &floor, noise, whole);
+        if plain.is_growing() {
+            plain
+        } else {
+            without_falls(points, &self::floor(&without_blips(points)), noise, whole)
+        }
     };
     Trend { fall, ..trend }
+}
+
+/// One sample that catches a small buffer being replaced must not lower the floor of all that came before.
+fn without_blips(points: &[Point]) -> Vec<Point> {
+    let mut smooth = points.to_vec();
+    for (point, three) in smooth[1..].iter_mut().zip(points.windows(3)) {
+        point.1 = median(three.iter().map(|point| point.1));
+    }
+    smooth
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
+
+/// The rate over most stretches of the series, which a few jumps do not change.
+pub fn usual_slope(points: &[Point]) -> f64 {
+    let stretches = points.windows((points.len() / 10).max(2)).filter(|stretch| duration(stretch) > 0.0);
+    median(stretches.map(|stretch| (stretch[stretch.len() - 1].1 - stretch[0].1) / duration(stretch)))
+}
+
+/// Whether it goes down in many of its steps.
+pub fn wanders(points: &[Point]) -> bool {
+    points.windows(2).filter(|pair| pair[1].1 < pair[0].1).count() * 5 >= points.len()
 }
 
 fn floor(points: &[Point]) -> Vec<Point> {

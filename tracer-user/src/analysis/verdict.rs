@@ -13,6 +13,7 @@ const MIB: f64 = 1024.0 * 1024.0;
 const NOISE: f64 = MIB / 4.0;
 /// Less growth than this is a leak only if sites account for it, and never a plateau.
 const NOTABLE: f64 = MIB;
+const DRIFT: f64 = 0.1;
 /// Allocators keep a few megabytes by design.
 const NOTABLE_FREE: f64 = 8.0 * MIB;
 
@@ -58,14 +59,26 @@ pub fn judge(history: &ProcessHistory, sites: &[Assessed], losses: &Losses) -> J
         return judgement;
     }
 
-    let growing = || sites.iter().filter(|site| site.trend.is_growing() && !site.is_suppressed);
+    let growing = || sites.iter().filter(|site| site.is_evidence());
     let sites_rise: f64 = growing().map(|site| site.trend.rise).sum();
-    // Swings in the total can hide a leak that its site shows plainly, but the troughs must rise with it.
-    if matches!(trend.shape, Shape::Cyclic | Shape::Unclear)
-        && sites_rise >= NOTABLE
-        && trend.rise >= sites_rise / 2.0
+    let sites_rate: f64 = growing().map(|site| site.trend.rate).sum();
+    // Swings in the total can hide a leak that its site shows plainly, but the total must rise beneath them.
+    let rises_beneath = match trend.shape {
+        Shape::Cyclic => trend.rise >= sites_rise / 2.0,
+        _ => trend.rise >= sites_rise / 2.0 || trend::usual_slope(&live) >= sites_rate / 2.0,
+    };
+    let is_hidden = matches!(trend.shape, Shape::Cyclic | Shape::Unclear) || trend.fall > sites_rise / 2.0;
+    if !trend.is_growing() && is_hidden && sites_rise >= NOTABLE && rises_beneath {
+        trend = Trend { shape: Shape::Growing, rise: sites_rise, rate: sites_rate, ..trend };
+    }
+    // A heap that turns over drifts by a few percent, now and then for a whole trace in one direction.
+    let account = &history.latest.account;
+    let heap = (account.before.heap_live_bytes + account.growth.heap_live_bytes) as f64;
+    if trend::wanders(&live)
+        && trend.rise.max(trend.fall) < heap * DRIFT
+        && sites_rise < (trend.rise / 2.0).max(NOISE)
     {
-        trend = Trend { shape: Shape::Growing, rate: growing().map(|site| site.trend.rate).sum(), ..trend };
+        return judgement(Verdict::Stable, 0.0, "Live memory turns over, and stays within a few percent.");
     }
     let longer = Seconds(3.0 * live[live.len() - 1].0.max(10.0));
     match trend.shape {
@@ -84,7 +97,7 @@ pub fn judge(history: &ProcessHistory, sites: &[Assessed], losses: &Losses) -> J
             Verdict::Inconclusive,
             trend.rate,
             format!(
-                "Live memory grew, and it is too early to tell whether that goes on; trace it for {longer} or more."
+                "Live memory has changed, and it is too early to tell where it is going; trace it for {longer} or more."
             ),
         ),
         Shape::Plateau if trend.rise >= NOTABLE => judgement(
@@ -114,9 +127,9 @@ fn is_steady_climb(live: &[Point]) -> bool {
     total >= NOTABLE && rises().all(|rise| (-NOISE..=total / 2.0).contains(&rise))
 }
 
-/// Many programs free everything as they exit, whether or not they would have grown for ever.
+/// Many programs free everything as they exit, after Ctrl-C too, whether or not they would have grown for ever.
 fn released_at_exit(history: &ProcessHistory, live: &[Point]) -> Option<Judgement> {
-    matches!(history.latest.ended, Some(Ending::Exit(_))).then_some(())?;
+    history.latest.ended.filter(|ending| *ending != Ending::OomKill)?;
     let top = (0..live.len()).max_by(|a, b| live[*a].1.total_cmp(&live[*b].1))?;
     let (climb, first, last) = (&live[..=top], history.samples.first()?, history.samples.last()?);
     let is_at_the_end = live[top].0 - live[0].0 >= 0.8 * (last.time.seconds() - live[0].0);
@@ -162,7 +175,10 @@ fn retention(
         let rate = if committed.is_growing() { committed.rate } else { 0.0 };
         let reason =
             format!("{} has been freed, and the allocator has not given it back.", Bytes(free as u64));
-        judgement(Verdict::AllocatorRetention, rate, reason)
+        let lesser_leak = trend
+            .is_growing()
+            .then(|| format!(" Live memory is also growing, by {}/s.", Bytes(trend.rate as u64)));
+        judgement(Verdict::AllocatorRetention, rate, reason + &lesser_leak.unwrap_or_default())
     })
 }
 

@@ -168,6 +168,13 @@ impl Collector {
         state
     }
 
+    /// Handles the records that are waiting. Until their stacks have been seen, the probes send much more.
+    pub fn catch_up(&mut self, drain: &Drain) {
+        for bytes in drain.waiting().into_iter().flatten() {
+            Record::decode(&bytes).into_iter().for_each(|(header, record)| self.handle(header, record));
+        }
+    }
+
     /// Runs until `stop` is set or the last process has ended. The last update is the final state.
     pub fn run(mut self, drain: &Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
         limits::prefer_this_thread();

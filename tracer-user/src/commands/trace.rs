@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::time::{Instant, Interval, MissedTickBehavior};
@@ -31,6 +31,12 @@ const STATUS_PAUSE: Duration = Duration::from_millis(250);
 pub fn run(options: &TraceOptions) -> Result<ExitCode> {
     let reporter = Reporter::new(&options.output)?;
     if let Some(path) = &options.record {
+        let is_output = |output| std::path::absolute(output).ok() == std::path::absolute(path).ok();
+        ensure!(
+            !options.output.outputs.iter().any(is_output),
+            "{} is both the recording and a report; give them different names",
+            path.display()
+        );
         file::check(path).map_err(|error| file::cannot_write(path, &error))?;
     }
     let mut pids: Vec<Pid> = options.pid.iter().flat_map(|pids| &pids.0).copied().collect();
@@ -57,6 +63,7 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
     for process in processes {
         let id = collector.attach(process).with_context(|| cannot_trace(process.pid))?;
         targets.push(probe_heap(&mut collector, id, process));
+        collector.catch_up(&drain);
     }
     let held = (!options.command.is_empty()).then(|| Held::spawn(&options.command, inherited)).transpose()?;
     if let Some(held) = &held {

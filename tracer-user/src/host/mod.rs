@@ -24,7 +24,7 @@ pub use maps::Mapping;
 pub use memory::own_vdso;
 pub use memory_files::Whereabouts;
 pub use process::{Fields, Process, with_inode};
-pub use root::Root;
+pub use root::{Root, reopening_path};
 pub use user::InvokingUser;
 
 pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
@@ -45,5 +45,10 @@ pub fn open_regular(located: &File) -> io::Result<File> {
     if !located.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
     }
-    File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))
+    File::open(reopening_path(located))
+}
+
+/// A path to an open file, for interfaces that take no descriptor.
+pub fn reopening_path(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

@@ -105,6 +105,10 @@ impl Books {
         self.now = counters;
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.start.is_some()
+    }
+
     pub fn rss(&self) -> u64 {
         self.now.rss()
     }

@@ -1,5 +1,6 @@
 //! Applies changes to one process's regions, blocks and pages.
 
+use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
 use super::account::Books;
@@ -268,6 +269,11 @@ impl Process {
         for heap in census.arenas.iter().flatten().flat_map(|arena| &arena.heaps) {
             self.regions
                 .insert(heap.clone(), Region { owner: Owner::Allocator, backing: Backing::Anonymous });
+        }
+        if !self.books.has_begun() {
+            // Whatever turns up later outside the first mappings is new, though a scan may see it before its record.
+            let mapped: RangeSet<Address> = census.mappings.iter().map(|(span, ..)| span.clone()).collect();
+            mapped.gaps(&(Address(0)..Address(u64::MAX))).for_each(|gap| self.pages.mark_known(gap));
         }
         for (span, backing, mapper) in census.mappings {
             let owner = self.owner(time, mapper);

@@ -1,6 +1,8 @@
 //! Empties the ring on a thread of its own, so that a pause in the collector loses nothing.
 
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use aya::maps::{MapData, RingBuf};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -14,8 +16,8 @@ use crate::host::limits;
 /// Probes wake this thread only for what is urgent.
 const POLL_MS: u16 = 20;
 const BATCH_BYTES: usize = 128 << 10;
-/// With full batches, 64 MiB: more than a million records.
-const QUEUED_BATCHES: usize = 512;
+/// More than a million records. Beyond it they wait in the ring, and then the probes count them as lost.
+const QUEUED_BYTES: usize = 64 << 20;
 
 /// Records in the order of the ring, each after its length.
 pub struct Batch {
@@ -34,7 +36,10 @@ impl Iterator for Batch {
 }
 
 /// The thread ends when this is dropped. A batch comes at least every `POLL_MS`, if only an empty one.
-pub struct Drain(Receiver<Batch>);
+pub struct Drain {
+    batches: Receiver<Batch>,
+    queued_bytes: Arc<AtomicUsize>,
+}
 
 /// The probes' clock.
 pub fn monotonic_ns() -> u64 {
@@ -44,22 +49,39 @@ pub fn monotonic_ns() -> u64 {
 
 impl Drain {
     pub fn start(ring: RingBuf<MapData>, tripwires: Tripwires) -> std::io::Result<Self> {
-        let (sender, receiver) = sync_channel(QUEUED_BATCHES);
+        let (sender, batches) = channel();
+        let queued_bytes = Arc::new(AtomicUsize::new(0));
+        let queued = Arc::clone(&queued_bytes);
         // Edge-triggered, or a busy target would keep the thread from ever sleeping.
         let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         wakeups.add(&ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         std::thread::Builder::new()
             .name("drain".into())
-            .spawn(move || run(ring, &tripwires, &wakeups, &sender))?;
-        Ok(Self(receiver))
+            .spawn(move || run(ring, &tripwires, &wakeups, &sender, &queued))?;
+        Ok(Self { batches, queued_bytes })
     }
 
     pub fn next(&self) -> Option<Batch> {
-        self.0.recv().ok()
+        self.batches.recv().ok().inspect(|batch| self.release(batch))
+    }
+
+    /// The batches that are waiting.
+    pub fn waiting(&self) -> Vec<Batch> {
+        self.batches.try_iter().inspect(|batch| self.release(batch)).collect()
+    }
+
+    fn release(&self, batch: &Batch) {
+        self.queued_bytes.fetch_sub(batch.bytes.len(), Ordering::Relaxed);
     }
 }
 
-fn run(mut ring: RingBuf<MapData>, tripwires: &Tripwires, wakeups: &Epoll, batches: &SyncSender<Batch>) {
+fn run(
+    mut ring: RingBuf<MapData>,
+    tripwires: &Tripwires,
+    wakeups: &Epoll,
+    batches: &Sender<Batch>,
+    queued_bytes: &Arc<AtomicUsize>,
+) {
     limits::prefer_this_thread();
     let mut buffer = BytesMut::new();
     loop {
@@ -76,8 +98,12 @@ fn run(mut ring: RingBuf<MapData>, tripwires: &Tripwires, wakeups: &Epoll, batch
         }
         let is_empty = buffer.len() < BATCH_BYTES;
         let batch = Batch { bytes: buffer.split().freeze(), complete_until_ns: is_empty.then_some(began_ns) };
+        queued_bytes.fetch_add(batch.bytes.len(), Ordering::Relaxed);
         if batches.send(batch).is_err() {
             return;
+        }
+        while queued_bytes.load(Ordering::Relaxed) > QUEUED_BYTES && Arc::strong_count(queued_bytes) > 1 {
+            std::thread::sleep(std::time::Duration::from_millis(1));
         }
         if is_empty {
             let _ = wakeups.wait(&mut [EpollEvent::empty()], POLL_MS);

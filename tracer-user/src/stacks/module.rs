@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +14,7 @@ use tracer_ebpf::unwind::Rule;
 
 use super::call_frames::CallFrames;
 use crate::arch;
-use crate::host::Root;
+use crate::host::{Root, reopening_path};
 use crate::ids::FileOffset;
 
 pub type Elf<'a> = ElfFile64<'a, LE>;
@@ -49,11 +48,6 @@ pub struct Function<'a> {
 pub fn map(file: &File) -> std::io::Result<Mmap> {
     // SAFETY: the bytes are only parsed, with bounds checks, so a change to the file cannot corrupt memory.
     unsafe { Mmap::map(file) }
-}
-
-/// A path to an open file, for interfaces that take no descriptor.
-pub fn reopening_path(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 impl Module {

@@ -9,9 +9,9 @@ use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::module::reopening_path;
 use super::table::Place;
 use super::{Module, RawStack, debug_file};
+use crate::host::reopening_path;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Frame {

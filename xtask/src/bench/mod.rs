@@ -1,6 +1,8 @@
 //! Benchmarks. Times drift from run to run, so each compares leakbpf with its peers within one run.
 
 mod exact;
+mod needle;
+mod overhead;
 mod peers;
 mod process;
 mod scale;
@@ -19,6 +21,14 @@ enum Part {
     Exact,
     /// The time to start, and the collector's memory and CPU time by the number of live blocks
     Scale,
+    /// The slowdown in auto mode, beside BCC memleak and heaptrack
+    Overhead,
+    /// What a system call and a fault cost the target and a bystander
+    Tolls,
+    /// How reliably auto mode finds one leaked block in a thousand
+    Needle,
+    /// The collector's memory and CPU time over a long run in auto mode
+    Soak,
 }
 
 #[derive(clap::Args)]
@@ -26,6 +36,9 @@ pub struct Options {
     /// Run only these parts
     #[arg(value_enum)]
     parts: Vec<Part>,
+    /// The length of the soak
+    #[arg(long, default_value = "30")]
+    minutes: u64,
     /// All is built, and this is the run as root
     #[arg(long, hide = true)]
     prepared: bool,
@@ -34,6 +47,7 @@ pub struct Options {
 pub struct Programs {
     leakbpf: PathBuf,
     workload: PathBuf,
+    needle: PathBuf,
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
@@ -41,6 +55,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         setup::leakbpf(sh)?;
         // BCC needs frame pointers to see the stack. leakbpf does not use them.
         setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
+        setup::workload(sh, "needle", &[])?;
         peers::install(sh)?;
         let variables =
             [format!("CARGO_TARGET_DIR={}", setup::target_directory().display()), setup::cache_variable()?];
@@ -48,12 +63,19 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         return Ok(again.args(std::env::args_os().skip(1)).arg("--prepared").quiet().run()?);
     }
     let target = setup::target_directory();
-    let programs =
-        Programs { leakbpf: target.join("release/leakbpf"), workload: target.join("workloads/bench") };
+    let programs = Programs {
+        leakbpf: target.join("release/leakbpf"),
+        workload: target.join("workloads/bench"),
+        needle: target.join("workloads/needle"),
+    };
     for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
         match part {
             Part::Exact => exact::run(&programs)?,
             Part::Scale => scale::run(&programs)?,
+            Part::Overhead => overhead::run(&programs)?,
+            Part::Tolls => overhead::tolls(&programs)?,
+            Part::Needle => needle::run(&programs)?,
+            Part::Soak => needle::soak(&programs, options.minutes)?,
         }
     }
     Ok(())

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
+use super::overhead::Case;
 use super::process::Running;
 use crate::setup;
 
@@ -17,8 +18,21 @@ pub fn libraries() -> Result<PathBuf> {
     Ok(setup::cache()?.join("bcc-libraries"))
 }
 
+pub fn pytorch() -> Result<PathBuf> {
+    Ok(setup::cache()?.join("pytorch"))
+}
+
 pub fn install(sh: &Shell) -> Result<()> {
-    setup::debian_packages(sh, &["bpfcc-tools", "linux-headers-amd64"])?;
+    setup::debian_packages(
+        sh,
+        &["bpfcc-tools", "linux-headers-amd64", "heaptrack", "redis-server", "redis-tools"],
+    )?;
+    let pytorch = pytorch()?;
+    if !pytorch.exists() {
+        ensure!(setup::has_program("micromamba"), "the benchmarks get PyTorch with micromamba; install that");
+        cmd!(sh, "micromamba create --quiet --yes -p {pytorch} -c conda-forge python=3.12 pytorch-cpu")
+            .run()?;
+    }
     sh.copy_file("/lib/x86_64-linux-gnu/libc.so.6", sh.create_dir(libraries()?)?)?;
     let merged = headers()?;
     if merged.exists() {
@@ -48,4 +62,28 @@ pub fn memleak(pid: u32) -> Result<Running> {
     let mut memleak = Running::start(&mut command)?;
     memleak.line_with("Top 1 stacks").context("BCC memleak did not start")?;
     Ok(memleak)
+}
+
+#[derive(Clone, Copy)]
+pub enum Peer {
+    Memleak,
+    Heaptrack,
+}
+
+impl Peer {
+    /// The time that a new target's work takes under this tool.
+    pub fn measure(self, case: &Case) -> Result<f64> {
+        let (mut command, folder) = ((case.command)(), tempfile::tempdir()?);
+        match self {
+            Self::Memleak => command.env("LD_LIBRARY_PATH", libraries()?),
+            // What its own script does, but with no other process between this one and the target.
+            Self::Heaptrack => command
+                .env("LD_PRELOAD", "/usr/lib/heaptrack/libheaptrack_preload.so")
+                .env("DUMP_HEAPTRACK_OUTPUT", folder.path().join("raw")),
+        };
+        let mut target = Running::start(&mut command)?;
+        target.line_with(case.ready)?;
+        let _memleak = matches!(self, Self::Memleak).then(|| memleak(target.pid())).transpose()?;
+        (case.measure)(&mut target)
+    }
 }

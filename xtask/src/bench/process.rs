@@ -39,9 +39,13 @@ impl Running {
         bail!("pid {} ended before it said {part:?}", self.pid())
     }
 
+    pub fn tell(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.child.stdin.as_ref().context("no input")?, "{line}")?)
+    }
+
     /// Gives a workload an order, and reads the number that it answers with.
     pub fn ask(&mut self, order: &str) -> Result<f64> {
-        writeln!(self.child.stdin.as_ref().context("no input")?, "{order}")?;
+        self.tell(order)?;
         Ok(self.line_with("result ")?.trim_start_matches("result ").parse()?)
     }
 
@@ -107,7 +111,9 @@ pub struct Leakbpf {
 impl Leakbpf {
     pub fn report(mut self) -> Result<Value> {
         self.process.interrupt()?;
-        Ok(serde_json::from_str(&self.process.line_with(r#"{"schema""#)?)?)
+        let report = serde_json::from_str(&self.process.line_with(r#"{"schema""#)?)?;
+        self.process.child.wait()?;
+        Ok(report)
     }
 }
 

@@ -13,7 +13,7 @@ pub fn run(programs: &Programs) -> Result<()> {
     println!("|---|---|---|---|---|---|---|");
     for blocks in [1_000_000, 3_000_000, 10_000_000] {
         let mut target = programs.start_workload()?;
-        let leakbpf = programs.attach(target.pid(), &["--mode", "exact"])?;
+        let leakbpf = programs.attach(target.pid(), &["--mode", "exact", "--max-memory", "4GiB"])?;
         let cpu_at_start = leakbpf.process.cpu_seconds()?;
         target.ask(&format!("hold {blocks}"))?;
         let (started, cpu) = (leakbpf.seconds_to_start, leakbpf.process.cpu_seconds()? - cpu_at_start);

@@ -131,16 +131,18 @@ fn threads(sites: &[&Site]) -> String {
     format!("thread {} ({}){}", printable(name), tid.0, others.unwrap_or_default())
 }
 
-/// For a process that let go of its memory before it exited.
+/// For a process that let go of its memory before it ended.
 pub fn write_peak(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io::Result<()> {
-    if process.ended != Some(Ended::Exit) {
-        return Ok(());
-    }
+    let Some(ended) = process.ended else { return Ok(()) };
     let peak = &process.peak;
     let at_peak: u64 = peak.sites.iter().map(|site| site.resident_bytes).sum();
     let at_end: u64 = process.sites.iter().map(|site| site.resident_bytes).sum();
     if at_peak <= at_end + at_end / 8 + SMALLEST_PAGES_FINDING {
-        return writeln!(to, "Resident memory peaked at {}.\n", Bytes(peak.rss_bytes));
+        return if ended == Ended::Exit {
+            writeln!(to, "Resident memory peaked at {}.\n", Bytes(peak.rss_bytes))
+        } else {
+            Ok(())
+        };
     }
     writeln!(
         to,

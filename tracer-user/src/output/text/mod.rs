@@ -32,7 +32,7 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
         (process.verdict < Verdict::Inconclusive || size(process) >= largest / 4) && room.next().is_some()
     });
     for process in detailed {
-        writeln!(to, "{}: {}", title(process), headline(process))?;
+        writeln!(to, "{}: {}", title(process), headline(process, report))?;
         write_process(process, top, to)?;
     }
     if !others.is_empty() {
@@ -71,14 +71,16 @@ fn verdict(process: &ProcessReport) -> String {
     if has_rate { format!("{name}, {}/s", Delta(process.growth_bytes_per_s)) } else { name.into() }
 }
 
-fn headline(process: &ProcessReport) -> String {
+fn headline(process: &ProcessReport, report: &Report) -> String {
+    let growing = report.processes.iter().filter(|process| process.seconds_to_limit.is_some()).count();
+    let pace = if growing > 1 { "With the others that are growing," } else { "At this rate" };
     let limit = process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes).map(Bytes);
     let sentence =
         match (process.seconds_to_limit.map(Seconds), limit.filter(|_| process.room_in_cgroup().is_some())) {
             (Some(left), Some(limit)) => {
-                format!("At this rate it reaches its {limit} limit in about {left}.")
+                format!("{pace} it reaches its {limit} limit in about {left}.")
             }
-            (Some(left), None) => format!("At this rate the machine's memory runs out in about {left}."),
+            (Some(left), None) => format!("{pace} the machine's memory runs out in about {left}."),
             (None, _) => process.reason.clone(),
         };
     let is_explained = process.seconds_to_limit.is_none() || process.verdict == Verdict::Leak;

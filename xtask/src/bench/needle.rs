@@ -1,0 +1,67 @@
+//! How reliably auto mode finds one leaked block in a thousand, and what the collector needs over a long run.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::Programs;
+use super::process::Running;
+
+const RUNS: usize = 20;
+const SECONDS: &str = "20";
+
+pub fn run(programs: &Programs) -> Result<()> {
+    let (mut found, mut false_alarms, mut worst_error) = (0, 0, 0.0_f64);
+    for _ in 0..RUNS {
+        let mut pair = Vec::new();
+        for variant in [None, Some("control")] {
+            let mut target = Running::start(Command::new(&programs.needle).arg(SECONDS).args(variant))?;
+            target.line_with("ready")?;
+            pair.push((programs.attach(target.pid(), &[])?, target));
+        }
+        pair.iter_mut().try_for_each(|(_, target)| target.tell(""))?;
+        for (leakbpf, mut target) in pair {
+            let leaked: f64 = target.line_with("expect")?.rsplit(' ').next().context("no size")?.parse()?;
+            let report = leakbpf.report()?;
+            let (is_leak, site) =
+                (report["processes"][0]["verdict"] == "leak", &report["processes"][0]["sites"][0]);
+            if leaked == 0.0 {
+                false_alarms += usize::from(is_leak);
+                continue;
+            }
+            let error = (site["retained_bytes"].as_f64().unwrap_or(0.0) / leaked - 1.0).abs();
+            found += usize::from(is_leak && site["stack"][0]["function"] == "leaked" && error <= 0.25);
+            worst_error = worst_error.max(error);
+        }
+    }
+    println!("\nOne leaked block in a thousand, traced for {SECONDS} s\n");
+    println!(
+        "| Called a leak, ranked first, sized within 25% | Largest error of size | Controls called a leak |"
+    );
+    println!("|---|---|---|");
+    println!("| {found} of {RUNS} | {:.1}% | {false_alarms} of {RUNS} |", worst_error * 100.0);
+    Ok(())
+}
+
+pub fn soak(programs: &Programs, minutes: u64) -> Result<()> {
+    const READINGS: u64 = 6;
+    println!("\nThe collector in auto mode on the allocation loop\n");
+    println!("| After | RSS | Peak RSS | Share of one core |");
+    println!("|---|---|---|---|");
+    let mut target =
+        Running::start(Command::new(&programs.needle).args([&(minutes * 60 + 10).to_string(), "control"]))?;
+    target.line_with("ready")?;
+    let leakbpf = programs.attach(target.pid(), &[])?;
+    target.tell("")?;
+    let period = Duration::from_secs(minutes * 60 / READINGS);
+    for reading in 1..=READINGS {
+        let cpu_before = leakbpf.process.cpu_seconds()?;
+        std::thread::sleep(period);
+        let share = (leakbpf.process.cpu_seconds()? - cpu_before) / period.as_secs_f64() * 100.0;
+        let (rss, peak) = (leakbpf.process.megabytes("VmRSS")?, leakbpf.process.megabytes("VmHWM")?);
+        println!("| {} s | {rss:.0} MB | {peak:.0} MB | {share:.1}% |", period.as_secs() * reading);
+    }
+    println!("\nVerdict: {}", leakbpf.report()?["processes"][0]["verdict"]);
+    Ok(())
+}
