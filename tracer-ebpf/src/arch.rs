@@ -35,8 +35,6 @@ pub struct Registers {
 }
 
 impl Registers {
-    pub const SYSCALL_NUMBER_OFFSET: usize = core::mem::offset_of!(Self, orig_ax);
-
     /// The first three arguments of a function, at its entry.
     #[inline(always)]
     pub fn arguments(&self) -> [u64; 3] {

@@ -1,15 +1,18 @@
 //! Meters what the probes cost each target, and ends a window of heap tracing when its allowance is spent.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{HashMap, PerCpuArray};
 use tracer_ebpf::records::{Bytes, kind};
 use tracer_ebpf::tables::{Gate, Loss, MAX_PROCESSES, Meter, Target};
 
 use crate::ring::{self, Wake};
 use crate::{kernel, targets};
 
-/// Counting every system call would have a target's threads contend for one cache line.
-const SYSCALL_SAMPLE: u32 = 64;
+/// Only one in so many system calls is looked at for whose it is. A prime keeps out of step with loops.
+const SYSCALL_SAMPLE: u32 = 61;
+
+#[map]
+static SYSCALLS: PerCpuArray<u32> = PerCpuArray::with_max_entries(1, 0);
 
 #[map]
 static GATES: HashMap<u32, Gate> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -55,9 +58,12 @@ pub fn fault_weight(target: &Target) -> Option<i64> {
 }
 
 #[inline(always)]
-pub fn count_syscall(target: &Target) {
-    if kernel::random_32() % SYSCALL_SAMPLE == 0
-        && let Some(meter) = meter(target)
+pub fn count_syscall() {
+    // SAFETY: the counter is this CPU's, and a lost count does no harm.
+    let Some(count) = SYSCALLS.get_ptr_mut(0).map(|count| unsafe { &mut *count }) else { return };
+    *count = if *count + 1 < SYSCALL_SAMPLE { *count + 1 } else { 0 };
+    if *count == 0
+        && let Some(meter) = targets::current_target().and_then(|target| meter(target))
     {
         kernel::atomic_add(&raw mut meter.syscalls, SYSCALL_SAMPLE.into());
     }

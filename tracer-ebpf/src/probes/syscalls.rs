@@ -1,7 +1,7 @@
 //! Probes on the system calls that map, unmap and populate memory, or create files in it.
 
-use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
+use aya_ebpf::macros::{btf_tracepoint, raw_tracepoint};
+use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use tracer_ebpf::arch::Registers;
 use tracer_ebpf::arch::syscall::*;
 use tracer_ebpf::records::{NO_STACK, Syscall, flag, kind};
@@ -37,17 +37,20 @@ fn syscall_enter(context: RawTracePointContext) {
     }
 }
 
-#[raw_tracepoint(tracepoint = "sys_exit")]
-fn syscall_exit(context: RawTracePointContext) {
-    let Some(target) = targets::current_target() else { return };
-    budget::count_syscall(target);
-    let number: u64 = kernel::read(context.arg::<u64>(0) + Registers::SYSCALL_NUMBER_OFFSET as u64);
+/// This runs for every system call on the machine, and each helper call adds a good part to its cost. So it is a
+/// BTF tracepoint, which can read the call's number directly, and most calls end at that number.
+#[btf_tracepoint(function = "sys_exit")]
+fn syscall_exit(context: BtfTracePointContext) {
+    budget::count_syscall();
+    // SAFETY: the verifier knows the argument's type, and checks the read against it.
+    let number = unsafe { &*context.arg::<*const Registers>(0) }.syscall_number();
     let opens = matches!(number, OPEN | OPENAT | CREAT | MEMFD_CREATE);
     if !opens
         && !matches!(number, MMAP | MUNMAP | MREMAP | BRK | MADVISE | MLOCK | MLOCK2 | SHMGET | SHMAT | SHMDT)
     {
         return;
     }
+    let Some(target) = targets::current_target() else { return };
     let registers: Registers = kernel::read(context.arg(0));
     let result: i64 = context.arg(1);
     let announced = matches!(number, MUNMAP | MREMAP);

@@ -124,10 +124,10 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
             percent: percent(cost.time_share),
             toll_percent: percent(cost.toll_share),
             budget_percent: cost.budget.map(percent),
-            heap_traced_percent: if matches!(latest.heap_probes, HeapProbes::On { .. }) {
-                percent(cost.window_share)
-            } else {
-                0.0
+            heap_traced_percent: match (&latest.heap_probes, cost.budget) {
+                (HeapProbes::On { .. }, Some(_)) => percent(cost.window_share),
+                (HeapProbes::On { .. }, None) => 100.0,
+                _ => 0.0,
             },
         },
         allocator: match &latest.heap_probes {

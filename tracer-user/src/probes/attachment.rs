@@ -44,7 +44,9 @@ impl Drop for Links {
 /// Lets the thread that drains the ring take probes off the moment that their window ends, whatever the collector
 /// is busy with.
 #[derive(Clone, Default)]
-pub struct Tripwires(Arc<Mutex<HashMap<Pid, Vec<Weak<Mutex<Links>>>>>>);
+pub struct Tripwires(Arc<Mutex<HashMap<Pid, Vec<Wire>>>>);
+
+type Wire = Weak<Mutex<Links>>;
 
 impl Tripwires {
     pub fn pull(&self, pid: Pid) {

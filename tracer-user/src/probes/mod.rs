@@ -17,8 +17,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::maps::{Array, HashMap, MapData};
-use aya::programs::RawTracePoint;
-use aya::{Ebpf, EbpfLoader};
+use aya::programs::{Program, RawTracePoint};
+use aya::{Btf, Ebpf, EbpfLoader};
 use aya_obj::generated::BPF_NOEXIST;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use tokio::io::unix::AsyncFd;
@@ -92,10 +92,12 @@ impl Probes {
             .load(OBJECT)
             .map_err(|error| refusal("eBPF ring buffers", &error))?;
         let uprobes = with_heap_probes.then(|| Uprobes::load(&mut ebpf)).transpose()?;
-        for (name, _) in TRACEPOINTS.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
-            tracepoint(&mut ebpf, name)?
-                .load()
-                .map_err(|error| refusal(&format!("the probe {name}"), &error))?;
+        for (name, point) in TRACEPOINTS.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
+            let loaded = match program(&mut ebpf, name)? {
+                Program::BtfTracePoint(program) => program.load(point, &Btf::from_sys_fs()?),
+                program => <&mut RawTracePoint>::try_from(program)?.load(),
+            };
+            loaded.map_err(|error| refusal(&format!("the probe {name}"), &error))?;
         }
 
         let log = ProbeLog(aya_log::EbpfLogger::init(&mut ebpf)?);
@@ -118,7 +120,10 @@ impl Probes {
         let bare_syscall_ns = prices::time_syscall();
         probes.introduce_tracer()?;
         for (name, point) in TRACEPOINTS {
-            let attached = tracepoint(&mut probes.ebpf, name)?.attach(point);
+            let attached = match program(&mut probes.ebpf, name)? {
+                Program::BtfTracePoint(program) => program.attach().map(drop),
+                program => <&mut RawTracePoint>::try_from(program)?.attach(point).map(drop),
+            };
             attached.map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
         }
         probes.prices.measure_toll(bare_syscall_ns);
@@ -144,7 +149,7 @@ impl Probes {
 
     /// Runs `action` with a program attached, and gives what the program has left in the session.
     fn observe(&mut self, name: &str, point: &str, action: impl FnOnce()) -> Result<Session> {
-        let program = tracepoint(&mut self.ebpf, name)?;
+        let program: &mut RawTracePoint = program(&mut self.ebpf, name)?.try_into()?;
         let link =
             program.attach(point).map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
         action();
@@ -222,8 +227,8 @@ impl Probes {
     }
 }
 
-fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
-    Ok(ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))?.try_into()?)
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+    ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))
 }
 
 /// One line for an error from the kernel. The whole of it, with any verifier log, goes to the debug log.

@@ -54,7 +54,7 @@ impl Prices {
     /// `bare_ns` is the time of a system call before the tracepoints were attached. A fault meets one tracepoint
     /// and a system call two, but the fault's does more.
     pub fn measure_toll(&mut self, bare_ns: f64) {
-        self.syscall_ns = (time_syscall() - bare_ns).max(0.0) * TARGET_FACTOR;
+        self.syscall_ns = (time_syscall() - bare_ns).max(0.0);
         self.fault_ns = self.syscall_ns;
     }
 }

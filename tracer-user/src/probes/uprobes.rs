@@ -35,7 +35,7 @@ fn program_names() -> impl Iterator<Item = &'static str> {
 }
 
 fn perf_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
-    Ok(ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))?.try_into()?)
+    Ok(super::program(ebpf, name)?.try_into()?)
 }
 
 impl Uprobes {
