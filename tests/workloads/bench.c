@@ -5,7 +5,7 @@
 //   time KIND                   nanoseconds for one system call or one fault
 #include "workload.h"
 
-enum { MAX_PIECES = 1 << 18, CALLS = 256 };
+enum { BATCH = 9, CALLS = 256 };
 
 static long count, depth;
 static double duration;
@@ -60,20 +60,22 @@ static double median(float *values, size_t length) {
     return values[length / 2];
 }
 
-// The machine's speed drifts, so each piece of work is followed by a short reference. The work counts in full,
-// with every wait in it, and the reference by its median.
+// The machine's speed drifts, so each piece of work is followed by a short reference. A batch of pieces counts in
+// full, with every wait in it, and is measured in its median reference.
 static void *run(void *unused) {
-    float *references = filled(map_anonymous(MAX_PIECES * sizeof(float), 0), MAX_PIECES * sizeof(float));
-    size_t pieces = 0;
-    double start = seconds(), now = start;
-    while (now < start + duration && pieces < MAX_PIECES) {
-        piece();
-        double before = seconds();
-        compute(20000);
-        references[pieces++] = (now = seconds()) - before;
+    float references[BATCH];
+    double end = seconds() + duration, total = 0;
+    long batches = 0;
+    for (double start; (start = seconds()) < end; batches++) {
+        for (int index = 0; index < BATCH; index++) {
+            piece();
+            double before = seconds();
+            compute(20000);
+            references[index] = seconds() - before;
+        }
+        total += (seconds() - start) / BATCH / median(references, BATCH) - 1;
     }
-    total_millionths += (long)(((now - start) / pieces / median(references, pieces) - 1) * 1e6);
-    munmap(references, MAX_PIECES * sizeof(float));
+    total_millionths += (long)(total / batches * 1e6);
     return unused;
 }
 

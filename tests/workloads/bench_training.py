@@ -7,15 +7,14 @@ import time
 import torch
 
 WIDTH = 256
+BATCH = 5
+OPERANDS = torch.ones(3, 128, 128).unbind()
 
 
 def reference() -> float:
-    """A fixed computation that allocates nothing."""
+    """The time of a fixed computation of the same kind as the work."""
     start = time.perf_counter()
-    value = 0
-    for _ in range(4):
-        for step in range(250):
-            value ^= step
+    torch.mm(OPERANDS[0], OPERANDS[1], out=OPERANDS[2])
     return time.perf_counter() - start
 
 
@@ -28,18 +27,21 @@ def main() -> None:
     def loss() -> torch.Tensor:
         return torch.mean(network(torch.randn(64, WIDTH)) ** 2)
 
+    def step() -> float:
+        optimizer.zero_grad()
+        torch.autograd.backward(loss())
+        optimizer.step()
+        loss().item()
+        return reference()
+
     print("ready", flush=True)
     for order in sys.stdin:
-        references: list[float] = []
-        start = time.perf_counter()
-        while time.perf_counter() < start + float(order.split()[2]):
-            optimizer.zero_grad()
-            torch.autograd.backward(loss())
-            optimizer.step()
-            loss().item()
-            references.append(reference())
-        each = (time.perf_counter() - start) / len(references)
-        print("result", each / statistics.median(references) - 1, flush=True)
+        batches: list[float] = []
+        end = time.perf_counter() + float(order.split()[2])
+        while (start := time.perf_counter()) < end:
+            unit = statistics.median(step() for _ in range(BATCH))
+            batches.append((time.perf_counter() - start) / BATCH / unit - 1)
+        print("result", statistics.mean(batches), flush=True)
 
 
 if __name__ == "__main__":

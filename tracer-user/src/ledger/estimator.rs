@@ -119,13 +119,11 @@ impl Estimator {
     pub fn freed(&mut self, address: Address, chunk_size: u64) {
         self.saw_reused(address);
         let Some(sample) = &mut self.sample else { return };
-        match sample.fresh.remove(&address) {
-            Some((by, _, call)) => {
-                sample.latest_freed.entry(by.stack).and_modify(|latest| *latest = call.max(*latest))
-            }
-            None if chunk_size == 0 => return,
-            None => return *sample.outside_frees.entry(size_class(chunk_size)).or_default() += 1.0,
-        };
+        if let Some((by, _, call)) = sample.fresh.remove(&address) {
+            sample.latest_freed.entry(by.stack).and_modify(|latest| *latest = call.max(*latest));
+        } else if chunk_size != 0 {
+            *sample.outside_frees.entry(size_class(chunk_size)).or_default() += 1.0;
+        }
     }
 
     fn saw_reused(&mut self, address: Address) {

@@ -8,7 +8,7 @@ use super::peers::{self, Peer};
 use super::process::Running;
 use super::{Programs, median};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 7;
 const SECONDS: u32 = 3;
 
 /// A target, and how to measure the time that its work takes.
@@ -90,7 +90,7 @@ fn compare(programs: &Programs, case: &Case) -> Result<()> {
 /// A bounded load from one client on loopback.
 fn time_per_request(port: &str) -> Result<f64> {
     let load =
-        ["-h", "127.0.0.1", "-p", port, "-t", "set", "-r", "10000", "-P", "16", "-n", "2500000", "--csv"];
+        ["-h", "127.0.0.1", "-p", port, "-t", "set", "-r", "10000", "-P", "16", "-n", "1500000", "--csv"];
     let output = Command::new("redis-benchmark").args(load).output()?;
     let text = String::from_utf8_lossy(&output.stdout);
     let rate =
