@@ -50,7 +50,7 @@ fn process_fork(context: RawTracePointContext) {
             last: LastState::UNSET,
         }
     };
-    if TARGETS.insert(key, &child, 0).is_err() {
+    if TARGETS.insert(key, child, 0).is_err() {
         ring::count(Loss::TableFull);
         warn!(&context, "pid {} is not traced: too many processes are traced already", pid);
     } else if child.borrowed == 0 {

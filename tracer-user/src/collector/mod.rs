@@ -178,7 +178,7 @@ impl Collector {
     /// Runs until `stop` is set or the last process has ended. The last update is the final state.
     pub fn run(mut self, drain: &Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
         limits::prefer_this_thread();
-        send(self.update(monotonic_ns()));
+        send(self.update(monotonic_ns(), false));
         let mut schedule = Schedule::new();
         let mut round: Option<Round> = None;
         let mut handled_ns = monotonic_ns();
@@ -210,10 +210,10 @@ impl Collector {
         }
     }
 
-    fn update(&mut self, at_ns: u64) -> Update {
+    fn update(&mut self, at_ns: u64, is_last: bool) -> Update {
         self.processes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_cost(id));
         self.ledger.set_losses(self.probes.losses());
-        let snapshot = self.ledger.snapshot(self.time(at_ns));
+        let snapshot = self.ledger.snapshot(self.time(at_ns), is_last);
         let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
         let mentioned = sites.flat_map(|site| [Some(site.id.stack), site.held.touched_by]).flatten();
         let stacks =

@@ -96,7 +96,7 @@ impl Collector {
             self.end(id, round.began_ns, Ending::Unknown, None);
         }
         self.lessons.forget();
-        let update = self.update(round.began_ns);
+        let update = self.update(round.began_ns, round.is_last);
         let is_thrifty = self.treasury.budget.is_some() && self.treasury.crowding.share() > 0.0;
         schedule.rest(round.cost + began.elapsed(), if is_thrifty { THRIFT } else { 1 });
         update

@@ -158,9 +158,9 @@ impl Books {
         if let Some(reading) = &totals.free {
             self.free.heap = reading.heap.clone();
             self.free_at_start.get_or_insert(reading.heap.resident);
-            self.untraced = Some(free_and_untraced - reading.heap.resident as i64);
-        } else if heap_is_traced {
-            self.free.heap.resident = (free_and_untraced - self.untraced?).max(0) as u64;
+            self.untraced = heap_is_traced.then_some(free_and_untraced - reading.heap.resident as i64);
+        } else if let Some(untraced) = self.untraced.filter(|_| heap_is_traced) {
+            self.free.heap.resident = (free_and_untraced - untraced).max(0) as u64;
         } else if self.free.heap.arenas.is_empty() {
             return None;
         }

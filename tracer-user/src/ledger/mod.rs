@@ -14,6 +14,7 @@
 //! touched its page. The allocator's own mappings belong to no site: they are the same memory as their blocks.
 
 mod account;
+mod block_survey;
 mod blocks;
 mod change;
 mod estimator;
@@ -99,10 +100,11 @@ impl Ledger {
         self.processes.values().any(Process::is_surging)
     }
 
-    /// Every live process, and those that have ended since the last snapshot.
-    pub fn snapshot(&mut self, time: Time) -> Snapshot {
+    /// Every live process, and those that have ended since the last snapshot. Unless it `is_last`, the sums over a
+    /// very large table of blocks may be some seconds old.
+    pub fn snapshot(&mut self, time: Time, is_last: bool) -> Snapshot {
         let mut processes = std::mem::take(&mut self.ended);
-        processes.extend(self.processes.values_mut().map(|process| process.snapshot(time)));
+        processes.extend(self.processes.values_mut().map(|process| process.snapshot(time, is_last)));
         Snapshot { time, losses: self.losses, processes, replaced: std::mem::take(&mut self.replaced) }
     }
 }

@@ -4,6 +4,7 @@ use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
 use super::account::Books;
+use super::block_survey::BlockSurvey;
 use super::blocks::{Block, Blocks};
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
@@ -34,6 +35,7 @@ pub struct Process {
     /// A reading that no snapshot has used yet.
     pub arenas: Option<Vec<Arena>>,
     unmapping: FxHashMap<Tid, SetAside>,
+    block_survey: BlockSurvey,
     books: Books,
     context: Context,
     mappings_made: u64,
@@ -69,6 +71,7 @@ impl Process {
             files: Vec::new(),
             arenas: None,
             unmapping: FxHashMap::default(),
+            block_survey: BlockSurvey::default(),
             books: if is_empty { Books::of_empty_process() } else { Books::default() },
             context: Context::default(),
             mappings_made: 0,
@@ -299,10 +302,14 @@ impl Process {
         self.touched_bytes > SMALLEST_SURGE.max(self.books.rss() / 8)
     }
 
-    pub fn snapshot(&mut self, time: Time) -> ProcessSnapshot {
-        let Survey { mut sites, totals } = Survey::of(self, time);
+    pub fn snapshot(&mut self, time: Time, is_last: bool) -> ProcessSnapshot {
+        let is_fresh = is_last || self.block_survey.is_due(self, time);
+        if is_fresh {
+            self.block_survey = BlockSurvey::of(self, time);
+        }
+        let Survey { mut sites, totals } = Survey::of(self, &self.block_survey, time);
         let is_probed = matches!(self.heap_probes, HeapProbes::On { .. });
-        let account = self.books.close(&totals, is_probed && self.blocks.is_complete);
+        let account = self.books.close(&totals, is_probed && is_fresh && self.blocks.is_complete);
         if let Some(sampling) =
             self.sampling.as_mut().filter(|sampling| is_probed && sampling.unseen_until.is_some())
         {
@@ -338,6 +345,6 @@ impl Process {
         if let Some(counters) = counters {
             self.books.set_counters(counters);
         }
-        ProcessSnapshot { ended: Some(ending), ..self.snapshot(time) }
+        ProcessSnapshot { ended: Some(ending), ..self.snapshot(time, true) }
     }
 }

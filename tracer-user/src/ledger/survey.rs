@@ -1,11 +1,11 @@
-//! Goes over a process's blocks, regions and pages, and gives each byte to at most one site.
+//! Goes over a process's regions and pages, and together with its blocks, gives each byte to at most one site.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::account::{FreeReading, Totals};
-use super::blocks::{chunk_size, size_class};
+use super::block_survey::BlockSurvey;
 use super::estimator::Z;
 use super::origins::OriginId;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
@@ -18,6 +18,23 @@ use crate::ids::{PAGE_SIZE, Span, StackId, intersection, length};
 /// Births are counted in at most this many periods, and at least half as many.
 const PERIODS: u64 = 16;
 
+#[derive(Clone, Copy, PartialEq)]
+pub struct Periods {
+    started: Time,
+    length_ms: u64,
+}
+
+impl Periods {
+    pub fn at(process: &Process, time: Time) -> Self {
+        let length_ms = (time.0.saturating_sub(process.started.0) / PERIODS + 1).next_power_of_two();
+        Self { started: process.started, length_ms }
+    }
+
+    pub fn index(self, born: Time) -> usize {
+        (born.0.saturating_sub(self.started.0) / self.length_ms).min(PERIODS - 1) as usize
+    }
+}
+
 pub struct Survey {
     pub sites: Vec<SiteSnapshot>,
     pub totals: Totals,
@@ -25,7 +42,7 @@ pub struct Survey {
 
 struct Surveyor<'a> {
     process: &'a Process,
-    period_ms: u64,
+    periods: Periods,
     /// What each thread holds at each site.
     tallies: FxHashMap<(Memory, By), Held>,
     /// Pages of a site's mappings, by the stack that mapped them and the stack that touched them.
@@ -40,19 +57,22 @@ struct Surveyor<'a> {
 }
 
 impl Survey {
-    pub fn of(process: &Process, time: Time) -> Self {
+    pub fn of(process: &Process, blocks: &BlockSurvey, time: Time) -> Self {
         let mut surveyor = Surveyor {
             process,
-            period_ms: (time.0.saturating_sub(process.started.0) / PERIODS + 1).next_power_of_two(),
-            tallies: FxHashMap::default(),
+            periods: Periods::at(process, time),
+            tallies: blocks.tallies.iter().map(|(by, held)| ((Memory::Blocks, *by), held.clone())).collect(),
             touches: FxHashMap::default(),
             mappings_seen: FxHashSet::default(),
             mapped_files: FxHashMap::default(),
             unclaimed_pages: FxHashMap::default(),
             shares_pages: false,
-            totals: Totals::default(),
+            totals: Totals {
+                traced: blocks.heap_bytes,
+                older_freed: process.blocks.older_freed.values().sum(),
+                ..Totals::default()
+            },
         };
-        surveyor.blocks();
         for (span, region) in process.regions.cover_all() {
             surveyor.region(&span, region);
         }
@@ -69,7 +89,7 @@ impl Survey {
 }
 
 impl Held {
-    fn add_born(&mut self, bytes: u64, period: usize) {
+    pub(super) fn add_born(&mut self, bytes: u64, period: usize) {
         self.retained += bytes;
         self.births.bytes.resize(self.births.bytes.len().max(period + 1), 0);
         self.births.bytes[period] += bytes;
@@ -83,55 +103,8 @@ impl Held {
 }
 
 impl Surveyor<'_> {
-    fn period(&self, born: Time) -> usize {
-        (born.0.saturating_sub(self.process.started.0) / self.period_ms).min(PERIODS - 1) as usize
-    }
-
     fn tally(&mut self, memory: Memory, origin: OriginId) -> &mut Held {
         self.tallies.entry((memory, self.process.origins.by(origin))).or_default()
-    }
-
-    fn blocks(&mut self) {
-        let Process { blocks, pages, origins, sampling, .. } = self.process;
-        let mut variances: FxHashMap<OriginId, f64> = FxHashMap::default();
-        let mut tallies = vec![Held::default(); origins.all.len()];
-        let mut contenders: FxHashMap<u64, FxHashMap<OriginId, u64>> = FxHashMap::default();
-        for (address, block) in blocks.iter() {
-            let usage = pages.usage(&address.span(block.size));
-            let (weight, chunk) = (blocks.weight(block), chunk_size(block.size));
-            let weighted = |amount: u64| (amount as f64 * weight).round() as u64;
-            let tally = &mut tallies[block.origin.index()];
-            tally.add_born(weighted(block.size), self.period(block.born()));
-            tally.resident += weighted(usage.resident);
-            tally.swapped += weighted(usage.swapped);
-            tally.count += weighted(1);
-            self.totals.traced += weighted(usage.resident + (chunk - block.size));
-            if weight > 1.0 {
-                *variances.entry(block.origin).or_default() +=
-                    weight * (weight - 1.0) * (block.size as f64).powi(2);
-            }
-            if sampling.as_ref().is_some_and(|sampling| !sampling.is_certain(address, block)) {
-                tally.widen(Interval { below: weighted(block.size), above: 0 });
-            }
-            if !blocks.older_freed.is_empty() && blocks.older_freed.contains_key(&size_class(chunk)) {
-                *contenders.entry(size_class(chunk)).or_default().entry(block.origin).or_default() +=
-                    block.size;
-            }
-        }
-        for (origin, variance) in variances {
-            let margin = (Z * variance.sqrt()) as u64;
-            tallies[origin.index()].widen(Interval { below: margin, above: margin });
-        }
-        // A cache that was full when the trace began swaps older blocks for traced ones, and grows by nothing.
-        for (class, sites) in contenders {
-            let share = blocks.older_freed[&class] as f64 / sites.values().sum::<u64>().max(1) as f64;
-            for (origin, bytes) in sites {
-                tallies[origin.index()].replacing += (bytes as f64 * share.min(1.0)) as u64;
-            }
-        }
-        self.totals.older_freed = blocks.older_freed.values().sum();
-        let held = origins.all.iter().zip(tallies).filter(|(_, tally)| tally.count > 0);
-        self.tallies.extend(held.map(|(origin, tally)| ((Memory::Blocks, origin.by), tally)));
     }
 
     fn region(&mut self, span: &Span, region: Region) {
@@ -143,7 +116,7 @@ impl Surveyor<'_> {
         }
         for part in blocks.pages.gaps(span) {
             if let Owner::Caller { origin, serial, born } = region.owner {
-                let (period, is_first_part) = (self.period(born), self.mappings_seen.insert(serial));
+                let (period, is_first_part) = (self.periods.index(born), self.mappings_seen.insert(serial));
                 let tally = self.tally(Memory::Mappings, origin);
                 tally.add_born(length(&part), period);
                 tally.count += u64::from(is_first_part);
@@ -233,7 +206,7 @@ impl Surveyor<'_> {
                 file.bytes.saturating_sub(self.mapped_files.get(&file.inode).copied().unwrap_or(0));
             self.totals.in_files += unmapped;
             if let Some((born, by)) = file.created.filter(|_| unmapped > 0) {
-                let period = self.period(born);
+                let period = self.periods.index(born);
                 let tally = self.tallies.entry((Memory::SharedFiles, by)).or_default();
                 tally.add_born(unmapped, period);
                 tally.resident += unmapped;
@@ -273,7 +246,7 @@ impl Surveyor<'_> {
             let held = sites.entry(SiteId { memory, stack }).or_default();
             held.add(tally);
             held.threads.push((tid, tally.retained));
-            held.births.period_ms = if held.births.bytes.is_empty() { 0 } else { self.period_ms };
+            held.births.period_ms = if held.births.bytes.is_empty() { 0 } else { self.periods.length_ms };
         }
         for origin in &self.process.origins.all {
             if let Some(held) = sites.get_mut(&SiteId { memory: Memory::Blocks, stack: origin.by.stack }) {

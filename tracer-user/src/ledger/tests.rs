@@ -44,7 +44,7 @@ impl Subject {
     }
 
     fn snapshot(&mut self) -> ProcessSnapshot {
-        self.0.snapshot(Time(2)).processes.remove(0)
+        self.0.snapshot(Time(2), true).processes.remove(0)
     }
 
     fn holdings(&mut self) -> Holdings {
@@ -309,7 +309,7 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
     ]);
     let child = ProcessId { pid: Pid(2), image: 2 };
     subject.0.start(child, Time(1), "child".into(), Start::Forked { parent: ID });
-    assert!(subject.0.snapshot(Time(1)).processes[1].sites.is_empty());
+    assert!(subject.0.snapshot(Time(1), true).processes[1].sites.is_empty());
 
     let copy = Change::Faulted {
         address: pages(0, 1).start,
@@ -318,7 +318,7 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
         toucher: Toucher::Program(by(2, 5)),
     };
     subject.0.apply(child, Time(1), copy);
-    let child = subject.0.snapshot(Time(2)).processes.remove(1);
+    let child = subject.0.snapshot(Time(2), true).processes.remove(1);
     assert_eq!((child.account.copied_on_write, child.account.start.anonymous), (PAGE_SIZE, 2 * PAGE_SIZE));
     assert_eq!(child.sites[0].id, SiteId { memory: Memory::CopiedPages, stack: StackId(5) });
 }
