@@ -1,7 +1,7 @@
 //! What to try next, and what the report cannot see.
 
 use super::history::ProcessHistory;
-use super::{Ended, ProcessReport, Verdict};
+use super::{Ended, ProcessReport, Site, Verdict};
 use crate::ledger::{HeapProbes, Memory, ProcessSnapshot};
 use crate::units::Bytes;
 
@@ -91,6 +91,17 @@ pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
             "To stay within its budget, leakbpf saw heap calls for {:.1}% of the time. Sizes with ~ are estimates; --mode exact sees every call.",
             overhead.heap_traced_percent.min(99.9)
         ));
+    }
+    let is_sure = |site: &Site| site.resident_bytes > 0 && site.interval_bytes.is_none_or(|[low, _]| low > 0);
+    if report.verdict == Verdict::Leak
+        && report.allocator.is_some()
+        && overhead.heap_traced_percent < 100.0
+        && !report.sites.first().is_some_and(is_sure)
+    {
+        notes.push(
+            "Too few calls were seen to be sure of the line. Trace it for longer, or raise --max-overhead."
+                .into(),
+        );
     }
     if overhead.budget_percent.is_some_and(|budget| overhead.toll_percent > budget) {
         notes.push(format!(

@@ -158,7 +158,9 @@ fn retention(
 ) -> Option<Judgement> {
     let is_cyclic = trend.shape == Shape::Cyclic;
     // What one cycle frees and the next takes again is in use.
-    let recent = &samples[if is_cyclic { samples.len() / 2 } else { samples.len() - 2 }..];
+    let recent_share = if is_cyclic { 1.0 / 3.0 } else { 0.05 };
+    let (start, end) = (live[0].0, live[live.len() - 1].0);
+    let recent = &samples[live.partition_point(|point| point.0 < end - recent_share * (end - start))..];
     let free = recent.iter().map(|sample| sample.free).min()? as f64;
     let least = if is_cyclic { NOTABLE_FREE.max(trend.fall) } else { NOTABLE_FREE };
     let free_growth = free - samples[0].free as f64;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Collector, Update, budget};
-use crate::host::{self, Process};
+use crate::host::{self, Process, load};
 use crate::ids::ProcessId;
 use crate::ledger::{Census, Change, Ending};
 use crate::probes::monotonic_ns;
@@ -12,6 +12,7 @@ use crate::probes::monotonic_ns;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const USUAL_PAUSE: Duration = Duration::from_secs(1);
 const ROUNDS_PER_TRACE: u32 = 48;
+const FEWEST_ROUNDS: u32 = 16;
 /// A recording must be written at least every five seconds.
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// How many times its own length a round is followed by rest; less while a process is growing fast, since it may
@@ -19,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const REST: u32 = 33;
 const REST_IN_SURGE: u32 = 8;
 /// Where that time would be taken from a target with a budget, rests are longer by this factor.
-const THRIFT: u32 = 8;
+const THRIFT: u32 = 5;
 
 pub struct Round {
     pub began_ns: u64,
@@ -49,9 +50,10 @@ impl Schedule {
 
     fn rest(&mut self, cost: Duration, thrift: u32) {
         let now = Instant::now();
-        let pause = ((now - self.began) / ROUNDS_PER_TRACE)
-            .clamp(SHORTEST_PAUSE, USUAL_PAUSE)
-            .max(cost * REST * thrift);
+        let elapsed = now - self.began;
+        // Thrift must still leave enough points for a trend.
+        let rest = (cost * REST * thrift).min(elapsed / FEWEST_ROUNDS).max(cost * REST);
+        let pause = (elapsed / ROUNDS_PER_TRACE).clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(rest);
         // At a fixed interval, a workload with nearly the same period would look like slow growth.
         let jitter = 0.75 + budget::random() / 2.0;
         self.next = now + pause.mul_f64(jitter).min(LONGEST_PAUSE).max(cost);
@@ -61,7 +63,7 @@ impl Schedule {
 
 impl Collector {
     pub(super) fn begin_round(&mut self, is_last: bool) -> Round {
-        let (began, began_ns) = (Instant::now(), monotonic_ns());
+        let (began, began_ns) = (load::thread_time(), monotonic_ns());
         let (mut censuses, mut gone) = (Vec::new(), Vec::new());
         for (&id, tracked) in &mut self.processes {
             match Process::find(id.pid) {
@@ -84,11 +86,11 @@ impl Collector {
         host::read_contexts(censuses.iter_mut().map(|(_, process, census)| (*process, census)));
         // The record of an exit comes before the process is seen to be gone, which may be after the round began.
         let began_ns = if gone.is_empty() { began_ns } else { monotonic_ns() };
-        Round { began_ns, is_last, cost: began.elapsed(), censuses, gone }
+        Round { began_ns, is_last, cost: load::thread_time() - began, censuses, gone }
     }
 
     pub(super) fn close(&mut self, round: Round, schedule: &mut Schedule) -> Update {
-        let began = Instant::now();
+        let began = load::thread_time();
         for (id, _, census) in round.censuses {
             self.ledger.apply(id, self.time(round.began_ns), Change::Census(Box::new(census)));
         }
@@ -98,7 +100,7 @@ impl Collector {
         self.lessons.forget();
         let update = self.update(round.began_ns, round.is_last);
         let is_thrifty = self.treasury.budget.is_some() && self.treasury.crowding.share() > 0.0;
-        schedule.rest(round.cost + began.elapsed(), if is_thrifty { THRIFT } else { 1 });
+        schedule.rest(round.cost + (load::thread_time() - began), if is_thrifty { THRIFT } else { 1 });
         update
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nix::time::clock_getcpuclockid;
+use nix::time::{ClockId, clock_getcpuclockid};
 
 use crate::ids::Pid;
 
@@ -13,6 +13,11 @@ const SPARE_CORE: f64 = 0.3;
 
 pub fn cpu_ns(pid: Pid) -> Option<u64> {
     Some(Duration::from(clock_getcpuclockid(pid.into()).ok()?.now().ok()?).as_nanos() as u64)
+}
+
+/// The CPU time of the calling thread, which unlike the clock does not count waiting for a core.
+pub fn thread_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 #[derive(Default)]

@@ -20,6 +20,8 @@ use crate::ids::{Address, StackId, Tid};
 
 /// A window that lasts longer, or keeps more blocks, is no sample: its blocks are known for what they are.
 const LONGEST_SAMPLE_MS: u64 = 3000;
+/// A long window is cut into slices, each of which is evidence for the gaps like a window of its own.
+const SLICE_MS: u64 = 500;
 const MAX_WATCHED: usize = 200_000;
 /// A site seen in fewer windows may allocate rarely and much, and then one sighting says nothing of its share.
 const REGULAR_WINDOWS: u32 = 3;
@@ -31,14 +33,23 @@ pub const Z: f64 = 1.96;
 
 #[derive(Default)]
 pub struct Estimator {
-    /// Missing between windows, and in a window that has become too long.
+    /// Missing between windows.
     sample: Option<Sample>,
-    /// Survivors of earlier windows, with the number of each one's window.
-    watched: FxHashMap<Address, (StackId, u32)>,
+    opened: Time,
+    /// The survivors of this window's slices. It is missing once the window has become too long for a sample.
+    unproven: Option<Vec<Address>>,
+    /// Survivors of earlier windows.
+    watched: FxHashMap<Address, Watched>,
     sites: BTreeMap<StackId, Evidence>,
     /// Frees of blocks from outside their window, by size class.
     outside_frees: BTreeMap<u64, f64>,
     windows: u32,
+}
+
+struct Watched {
+    stack: StackId,
+    window: u32,
+    chunk_size: u64,
 }
 
 #[derive(Default)]
@@ -55,6 +66,8 @@ struct Sample {
 #[derive(Default)]
 struct Evidence {
     windows: u32,
+    latest_window: u32,
+    allocations: u64,
     classes: BTreeMap<u64, Survivors>,
     deaths: u64,
     /// Over windows: the bytes that survived, and their squares.
@@ -66,7 +79,7 @@ struct Evidence {
 #[derive(Clone, Copy, Default)]
 struct Survivors {
     settled: f64,
-    /// Younger than every block of their site that was freed.
+    /// Younger than every block of their site that was freed, or found free later.
     untried: f64,
     bytes: f64,
 }
@@ -100,15 +113,20 @@ struct Net {
 
 impl Estimator {
     pub fn open(&mut self, time: Time) {
+        (self.opened, self.unproven) = (time, Some(Vec::new()));
         self.sample = Some(Sample { since: time, ..Sample::default() });
     }
 
     pub fn allocated(&mut self, time: Time, address: Address, size: u64, by: By) {
         self.saw_reused(address);
-        self.sample.take_if(|sample| {
-            time.0 > sample.since.0 + LONGEST_SAMPLE_MS || sample.fresh.len() > MAX_WATCHED
-        });
+        let is_over =
+            |sample: &Sample| time.0 > sample.since.0 + SLICE_MS || sample.fresh.len() > MAX_WATCHED;
+        if self.sample.as_ref().is_some_and(is_over) {
+            self.end_slice(time);
+            self.sample = Some(Sample { since: time, ..Sample::default() });
+        }
         if let Some(sample) = &mut self.sample {
+            self.sites.entry(by.stack).or_default().allocations += 1;
             sample.calls += 1;
             sample.fresh.insert(address, (by, size, sample.calls));
             sample.latest_freed.entry(by.stack).or_default();
@@ -128,18 +146,32 @@ impl Estimator {
 
     fn saw_reused(&mut self, address: Address) {
         if !self.watched.is_empty()
-            && let Some((stack, _)) = self.watched.remove(&address)
+            && let Some(Watched { stack, .. }) = self.watched.remove(&address)
         {
             self.sites.entry(stack).or_default().deaths += 1;
         }
     }
 
+    /// Takes back the survivors that a census shows to have been freed between windows.
+    pub fn drop_freed(&mut self, is_freed: impl Fn(Address) -> bool) {
+        for (_, Watched { stack, chunk_size, .. }) in self.watched.extract_if(|address, _| is_freed(*address))
+        {
+            let site = self.sites.entry(stack).or_default();
+            let class = site.classes.entry(size_class(chunk_size)).or_default();
+            site.deaths += 1;
+            class.settled -= 1.0;
+            class.untried += 1.0;
+        }
+    }
+
     /// Gives the blocks that have become evidence, and so are no longer known to be live.
     pub fn close(&mut self, time: Time) -> Vec<Address> {
-        let Some(sample) = self.sample.take().filter(|sample| time.0 <= sample.since.0 + LONGEST_SAMPLE_MS)
-        else {
-            return Vec::new();
-        };
+        self.end_slice(time);
+        self.unproven.take().unwrap_or_default()
+    }
+
+    fn end_slice(&mut self, time: Time) {
+        let Some(sample) = self.sample.take() else { return };
         self.windows += 1;
         for (class, frees) in sample.outside_frees {
             *self.outside_frees.entry(class).or_default() += frees;
@@ -156,48 +188,74 @@ impl Estimator {
             } else {
                 class.settled += 1.0;
                 *survived.entry(by.stack).or_default() += bytes;
-                self.watched.insert(address, (by.stack, self.windows));
+                self.watched.insert(
+                    address,
+                    Watched { stack: by.stack, window: self.windows, chunk_size: chunk_size(size) },
+                );
             }
         }
         for stack in sample.latest_freed.keys() {
             let (site, bytes) =
                 (self.sites.entry(*stack).or_default(), survived.get(stack).copied().unwrap_or(0.0));
             site.windows += 1;
+            site.latest_window = self.windows;
             site.sum += bytes;
             site.sum_of_squares += bytes * bytes;
         }
         self.forget_oldest();
-        sample.fresh.into_keys().collect()
+        self.unproven
+            .take_if(|unproven| time.0 > self.opened.0 + LONGEST_SAMPLE_MS || unproven.len() > MAX_WATCHED);
+        self.unproven.iter_mut().for_each(|unproven| unproven.extend(sample.fresh.keys()));
     }
 
     fn forget_oldest(&mut self) {
         if self.watched.len() > MAX_WATCHED {
-            let mut windows: Vec<u32> = self.watched.values().map(|(_, window)| *window).collect();
+            let mut windows: Vec<u32> = self.watched.values().map(|block| block.window).collect();
             let (_, middle, _) = windows.select_nth_unstable(self.watched.len() / 2);
-            self.watched.retain(|_, (_, window)| window > middle);
+            self.watched.retain(|_, block| block.window > *middle);
         }
     }
 
     /// Whether the windows see enough of a site to speak for it.
     pub fn is_regular(&self, stack: StackId) -> bool {
-        self.sites.get(&stack).is_some_and(|site| site.windows >= REGULAR_WINDOWS.max(self.windows / 8))
+        // Early on, the latest window must do. The first may have seen nothing but a program's start.
+        let is_early = (2..=REGULAR_WINDOWS + 1).contains(&self.windows);
+        let is_regular = |site: &Evidence| {
+            site.windows >= REGULAR_WINDOWS.max(self.windows / 8)
+                || (is_early && site.latest_window == self.windows)
+        };
+        self.sites.get(&stack).is_some_and(is_regular)
+    }
+
+    /// Whether a site has been seen to free all of many blocks.
+    pub fn keeps_nothing(&self, stack: StackId) -> bool {
+        const MANY: u64 = 20;
+        let has_survivors = |site: &Evidence| site.classes.values().any(|class| class.settled > 0.0);
+        self.sites.get(&stack).is_some_and(|site| site.allocations >= MANY && !has_survivors(site))
+    }
+
+    /// The space that a site's surviving blocks take, on average.
+    pub fn mean_size(&self, stack: StackId) -> Option<f64> {
+        let classes = &self.sites.get(&stack)?.classes;
+        let count: f64 = classes.values().map(Survivors::count).sum();
+        (count > 0.0).then(|| classes.values().map(|class| class.bytes).sum::<f64>() / count)
     }
 
     pub fn watched_stack(&self, address: Address) -> Option<StackId> {
-        self.watched.get(&address).map(|(stack, _)| *stack)
+        self.watched.get(&address).map(|block| block.stack)
     }
 
-    /// The sites that keep what they allocate. If there is none, those that may, with wide intervals.
+    /// The sites that keep what they allocate. If there is none, the regular ones that may, with wide intervals.
     pub fn shares(&self) -> Vec<Share> {
         let mut nets = self.nets();
-        nets.retain(|_, net| net.bytes > 0.0);
+        nets.retain(|stack, net| net.bytes > 0.0 && self.is_regular(*stack));
         let is_convincing = |stack: &StackId, net: &Net| {
             let site = &self.sites[stack];
             let survivors: f64 = site.classes.values().map(|class| class.bytes).sum();
             // A cache's balance is the small difference of two large counts, and sizes near a class's edge tip it.
             let is_clear =
                 net.bytes > (SIGMAS * (net.variance + self.variance(site)).sqrt()).max(survivors / 4.0);
-            self.is_regular(*stack) && site.sum > 0.0 && (site.deaths < MORTAL_DEATHS || is_clear)
+            site.deaths < MORTAL_DEATHS || is_clear
         };
         let is_convinced = nets.iter().any(|(stack, net)| is_convincing(stack, net));
         nets.retain(|stack, net| !is_convinced || is_convincing(stack, net));

@@ -287,7 +287,7 @@ impl Process {
         }
         self.books.set_counters(census.counters);
         if let (Some(sampling), Some(arenas)) =
-            (self.sampling.as_ref().filter(|sampling| sampling.unseen_until.is_some()), &census.arenas)
+            (self.sampling.as_mut().filter(|sampling| sampling.unseen_until.is_some()), &census.arenas)
         {
             sampling.drop_freed(arenas, &mut self.blocks);
             arenas.iter().flat_map(|arena| &arena.free).for_each(|chunk| self.pages.disown(&chunk.span));

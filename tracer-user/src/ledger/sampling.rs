@@ -79,7 +79,7 @@ impl Sampling {
     }
 
     /// Drops the blocks that were freed unseen and are still free, or have gone back to the kernel.
-    pub fn drop_freed(&self, arenas: &[Arena], blocks: &mut Blocks) {
+    pub fn drop_freed(&mut self, arenas: &[Arena], blocks: &mut Blocks) {
         let mut free: Vec<&Span> =
             arenas.iter().flat_map(|arena| &arena.free).map(|chunk| &chunk.span).collect();
         free.sort_by_key(|span| span.start);
@@ -88,6 +88,7 @@ impl Sampling {
                 .last()
                 .is_some_and(|span| span.contains(&address))
         };
+        self.estimator.drop_freed(|address| is_free(address) || !blocks.pages.contains(&address));
         blocks.retain(|address, block, is_in_heap| {
             self.is_certain(address, block) || (is_in_heap && !is_free(address))
         });
@@ -100,7 +101,10 @@ impl Sampling {
         let shares = self.estimator.shares();
         let are_sure = shares.iter().any(|share| share.low > 0.0);
         // With no better evidence, any site that extended the heap is a suspect.
-        let is_suspect = |by: &By| !self.estimator.is_regular(by.stack) || shares.is_empty();
+        let is_suspect = |by: &By| {
+            !self.estimator.keeps_nothing(by.stack)
+                && (!self.estimator.is_regular(by.stack) || shares.is_empty())
+        };
         let mut rare: Vec<(By, f64)> = extensions
             .iter()
             .filter(|(by, _)| is_suspect(by))
@@ -122,7 +126,7 @@ impl Sampling {
                 by.stack,
                 estimated(
                     [bytes, 0.0, if are_sure { bytes + rest / 2.0 } else { pool }],
-                    None,
+                    self.estimator.mean_size(by.stack),
                     &[(by.tid, 1.0)],
                 ),
             );

@@ -236,6 +236,12 @@ impl Surveyor<'_> {
             reading.heap.resident += resident;
             reading.heap.arenas.push(resident);
         }
+        // The sampled blocks stand for the ones between windows.
+        if sampling.as_ref().is_some_and(|sampling| sampling.unseen_until.is_some()) {
+            let scale = reading.heap.pinned as f64 / reading.pins.values().sum::<u64>().max(1) as f64;
+            let scale = scale.min(1.0 / self.process.cost.window_share.max(0.001));
+            reading.pins.values_mut().for_each(|bytes| *bytes = (*bytes as f64 * scale) as u64);
+        }
         reading
     }
 

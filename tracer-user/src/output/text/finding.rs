@@ -26,7 +26,7 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     let shown: Vec<&Finding> = held.iter().copied().filter(|finding| !is_noise(finding)).take(top).collect();
 
     for (number, finding) in (1..).zip(&shown) {
-        write_one(number, finding, &sites(finding), to)?;
+        write_one(number, finding, &sites(finding), process.peak.rss_bytes, to)?;
     }
     let retained = |findings: &[&Finding]| findings.iter().map(|finding| finding.retained_bytes).sum::<u64>();
     let mut remarks = Vec::new();
@@ -46,13 +46,19 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     if remarks.is_empty() { Ok(()) } else { writeln!(to) }
 }
 
-fn write_one(number: usize, finding: &Finding, sites: &[&Site], to: &mut dyn Write) -> io::Result<()> {
+fn write_one(
+    number: usize,
+    finding: &Finding,
+    sites: &[&Site],
+    most: u64,
+    to: &mut dyn Write,
+) -> io::Result<()> {
     let first = sites[0];
     writeln!(
         to,
         "{number}. {}    {}    {}",
         stack::place(finding.frame.as_deref()),
-        figures(finding, sites),
+        figures(finding, sites, most),
         threads(sites)
     )?;
     stack::lines(&first.stack, first.truncated).iter().try_for_each(|line| writeln!(to, "     {line}"))?;
@@ -76,7 +82,8 @@ fn write_one(number: usize, finding: &Finding, sites: &[&Site], to: &mut dyn Wri
     writeln!(to)
 }
 
-fn figures(finding: &Finding, sites: &[&Site]) -> String {
+/// No estimate can be more than `most`.
+fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
     let sum = |field: fn(&Site) -> u64| sites.iter().map(|site| field(site)).sum::<u64>();
     let (count, retained) = (sum(|site| site.count), finding.retained_bytes);
     let noun = match sites[0].memory {
@@ -93,9 +100,9 @@ fn figures(finding: &Finding, sites: &[&Site]) -> String {
         let [low, high] = [0, 1].map(|end| {
             sites.iter().map(|site| site.interval_bytes.map_or(site.retained_bytes, |ends| ends[end])).sum()
         });
-        size = format!("~{size} ({} to {})", Bytes(low), Bytes(high));
+        size = format!("~{size} ({} to {})", Bytes(low), Bytes(most.max(retained).min(high)));
     }
-    let mut parts = vec![if count == 0 { size } else { format!("{size} in {}", Count(count, noun)) }];
+    let mut parts = vec![if is_estimate { size } else { format!("{size} in {}", Count(count, noun)) }];
     let is_much = |bytes: u64| bytes > retained / 10;
     if is_much(retained.saturating_sub(finding.resident_bytes)) {
         parts.push(format!("{} resident", Bytes(finding.resident_bytes)));
