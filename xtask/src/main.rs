@@ -25,8 +25,8 @@ enum Task {
     Bench(bench::Options),
     /// Compile the probes, and update the committed object
     BuildEbpf,
-    /// Run clippy on all code, the probes too, with warnings denied
-    Clippy,
+    /// Run clippy on all code, the probes too, with warnings denied, and flake8 on the Python workloads
+    Lint,
 }
 
 fn main() -> Result<()> {
@@ -39,7 +39,9 @@ fn main() -> Result<()> {
         Task::Vm(options) => vm::run(&sh, &options),
         Task::Bench(options) => bench::run(&sh, &options),
         Task::BuildEbpf => ebpf::build(&sh),
-        Task::Clippy => {
+        Task::Lint => {
+            setup::debian_packages(&sh, &["flake8"])?;
+            cmd!(sh, "/usr/bin/flake8 --max-line-length 120 tests").run()?;
             cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
             cmd!(sh, "cargo clippy --package leakbpf --test guest -- -D warnings").run()?;
             Ok(ebpf::cargo(&sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)

@@ -117,9 +117,12 @@ pub fn leakbpf(sh: &Shell) -> Result<PathBuf> {
 /// Compiles one of the C programs in tests/workloads, and gives its path.
 pub fn workload(sh: &Shell, name: &str, flags: &[&str]) -> Result<PathBuf> {
     let program = sh.create_dir(target_directory().join("workloads"))?.join(name);
-    cmd!(sh, "gcc -O2 -g -pthread -D_GNU_SOURCE {flags...} tests/workloads/{name}.c -o {program}")
-        .quiet()
-        .run()?;
+    cmd!(
+        sh,
+        "gcc -O2 -g -Wall -Wextra -pthread -D_GNU_SOURCE {flags...} tests/workloads/{name}.c -o {program}"
+    )
+    .quiet()
+    .run()?;
     Ok(program)
 }
 

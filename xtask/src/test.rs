@@ -27,7 +27,7 @@ pub struct Options {
     /// Skip the guests and the verdict corpus
     #[arg(long, conflicts_with = "full")]
     quick: bool,
-    /// Also repeat the verdict corpus, and run every guest test on every kernel
+    /// Also repeat the verdict corpus, run it with allocation churn added, and run every guest test on every kernel
     #[arg(long)]
     full: bool,
     /// Run only the end-to-end tests whose names contain one of these, on this kernel
@@ -57,8 +57,10 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
         e2e(sh, &suites, &["corpus::", "--skip", "with_churn"])?;
     }
-    // Each of these keeps two cores busy.
-    setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?;
+    if options.full {
+        // Each of these keeps two cores busy.
+        setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?;
+    }
     vm::test(sh, &suites, Version::V6_1, &[])?;
     for version in [Version::V5_10, Version::V6_12] {
         vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;

@@ -315,14 +315,27 @@ impl Estimator {
             let for_mortal = (frees - untried).max(0.0);
             let left = for_mortal - settled(true);
             let for_rest = if left > SIGMAS * (2.0 * (untried + settled(true))).sqrt() { left } else { 0.0 };
+            // No survivor of the rest was seen to die. But a bounded cache's number as many as its frees.
+            let rest =
+                || members.iter().filter(|(stack, survivors)| !is_mortal(stack) && survivors.settled > 0.0);
+            let matching: Vec<_> = rest()
+                .filter(|(_, survivors)| (survivors.settled - for_rest).abs() < for_rest / 10.0)
+                .collect();
+            let is_ambiguous = rest().count() > 1 && matching.len() != 1;
             for (stack, survivors) in &members {
-                let cancelling = if is_mortal(stack) { for_mortal } else { for_rest };
-                let cancelled =
-                    (cancelling / settled(is_mortal(stack)).max(1.0)).min(1.0) * survivors.settled;
+                let cancelled_share = match matching[..] {
+                    _ if is_mortal(stack) => for_mortal / settled(true).max(1.0),
+                    [(cache, _)] => f64::from(cache == stack),
+                    _ => for_rest / settled(false).max(1.0),
+                };
+                let cancelled = cancelled_share.min(1.0) * survivors.settled;
                 let (size, net) = (survivors.bytes / survivors.count(), nets.entry(*stack).or_default());
-                net.count += survivors.settled - cancelled;
-                net.bytes += (survivors.settled - cancelled) * size;
-                net.variance += cancelled * size * size;
+                let kept = survivors.settled - cancelled;
+                net.count += kept;
+                net.bytes += kept * size;
+                // If it is not known whose the frees were, all of them may have been this site's.
+                let doubt = if is_ambiguous && !is_mortal(stack) { kept.min(for_rest) } else { 0.0 };
+                net.variance += (cancelled + doubt * doubt) * size * size;
             }
         }
         nets

@@ -85,6 +85,8 @@ impl Probes {
     pub fn load(with_heap_probes: bool) -> Result<(Self, Streams)> {
         sys::check_rights()?;
         let (offsets, optional) = offsets::read()?;
+        // The parsed types were the largest thing that the tracer will hold for a long while.
+        crate::host::limits::trim_heap();
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("OFFSETS", &Bits(offsets), true)

@@ -140,3 +140,15 @@ fn the_interval_covers_the_truth_about_95_times_in_100() {
     let covered = (0..400).filter(covers).count();
     assert!((372..=396).contains(&covered), "{covered} of 400");
 }
+
+#[test]
+fn a_cache_whose_every_chunk_the_leak_takes_before_the_next_window_is_told_by_its_balance() {
+    for seed in 0..10 {
+        let program = Program { cache_entries: 2100, evicts_at_random: false, leaks: &[(LEAK, 2)] };
+        let shares = Simulation::run(&program, seed).estimator.shares();
+        assert!(
+            shares.iter().any(|share| share.stack == LEAK && share.value > 0.9),
+            "seed {seed}: {shares:?}"
+        );
+    }
+}
