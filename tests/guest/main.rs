@@ -42,7 +42,7 @@ fn a_process_that_runs_into_its_limit_leaves_a_report_and_a_recording_with_the_g
     let [recording, text] =
         ["job", "report.txt"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
     let mut target = start_in(&limited_group("job_81", 64 * MIB), Workload::Hog.command().arg("leak"));
-    let tracer = Tracer::attach(&[&target], &["--record", &recording, "-o", &text]);
+    let tracer = Tracer::attach(&[&target], &["--mode", "exact", "--record", &recording, "-o", &text]);
     target.go();
     let live = Report::of_success(&tracer.wait());
     let replayed =
