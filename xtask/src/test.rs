@@ -55,17 +55,25 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         return Ok(());
     }
     for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
-        e2e(sh, &suites, &["corpus::", "--skip", "with_churn"])?;
+        corpus(sh, &suites)?;
     }
     if options.full {
-        // Each of these keeps two cores busy.
-        setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?;
+        corpus_with_churn(sh, &suites)?;
     }
     vm::test(sh, &suites, Version::V6_1, &[])?;
     for version in [Version::V5_10, Version::V6_12] {
         vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;
     }
     Ok(())
+}
+
+pub fn corpus(sh: &Shell, suites: &Suites) -> Result<()> {
+    e2e(sh, suites, &["corpus::", "--skip", "with_churn"])
+}
+
+pub fn corpus_with_churn(sh: &Shell, suites: &Suites) -> Result<()> {
+    // Each of these keeps two cores busy.
+    Ok(setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?)
 }
 
 fn e2e(sh: &Shell, suites: &Suites, arguments: &[&str]) -> Result<()> {

@@ -5,7 +5,7 @@ use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
 use tracer_ebpf::arch::Registers;
 use tracer_ebpf::arch::syscall::*;
 use tracer_ebpf::records::{NO_STACK, Syscall, flag, kind};
-use tracer_ebpf::tables::Loss;
+use tracer_ebpf::tables::{Loss, Target};
 
 use crate::kernel::{self, field};
 use crate::ring::{self, Wake};
@@ -17,23 +17,47 @@ const MAP_ANONYMOUS: u64 = 0x20;
 const O_CREAT_OR_TMPFILE: u64 = 0o100 | 0o2000_0000;
 
 /// A range is given up before the call returns, and another thread may map it and report that first. So calls
-/// that unmap are announced at their entry.
+/// that unmap are announced when they take the lock on the address space, which spares all other calls a probe.
+#[raw_tracepoint(tracepoint = "mmap_lock_start_locking")]
+fn memory_lock(context: RawTracePointContext) {
+    let Some(target) = targets::current_target() else { return };
+    let registers = kernel::user_registers();
+    let is_writing = context.arg::<u64>(1) as u8 != 0;
+    // An exit takes the lock for reading. So does a call that goes on to fill a locked range.
+    if is_writing || matches!(registers.syscall_number(), EXIT | EXIT_GROUP) {
+        announce(target, &registers);
+    }
+}
+
+/// In place of `memory_lock`, where the kernel lacks that tracepoint or makes it costly.
 #[raw_tracepoint(tracepoint = "sys_enter")]
 fn syscall_enter(context: RawTracePointContext) {
-    let number: u64 = context.arg(1);
-    if !matches!(number, MUNMAP | MREMAP | BRK | EXIT | EXIT_GROUP) {
+    if is_announced(context.arg(1))
+        && let Some(target) = targets::current_target()
+    {
+        announce(target, &kernel::read(context.arg(0)));
+    }
+}
+
+#[inline(always)]
+fn is_announced(number: u64) -> bool {
+    matches!(number, MUNMAP | MREMAP | BRK | EXIT | EXIT_GROUP)
+}
+
+#[inline(always)]
+fn announce(target: &'static mut Target, registers: &Registers) {
+    let number = registers.syscall_number();
+    if !is_announced(number) {
         return;
     }
-    let Some(target) = targets::current_target() else { return };
     if matches!(number, EXIT | EXIT_GROUP) {
         return death::count_memory(&mut target.last, kernel::current_task());
     }
     let Some(traced) = Traced::within(target) else { return };
-    let registers: Registers = kernel::read(context.arg(0));
     if number == BRK {
         traced.thread.previous_break = field!(kernel::current_task(), task_mm, mm_brk);
     } else if registers.is_64_bit() {
-        ring::send(&record(&traced, kind::SYSCALL_BEGIN, &registers, 0), Wake::Later, Loss::Release);
+        ring::send(&record(&traced, kind::SYSCALL_BEGIN, registers, 0), Wake::Later, Loss::Release);
     }
 }
 

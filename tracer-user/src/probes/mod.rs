@@ -38,22 +38,31 @@ use uprobes::Uprobes;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 
-/// Programs and their tracepoints. Releases come first, so that the start of a trace invents no leak.
-const TRACEPOINTS: [(&str, &str); 10] = [
-    ("process_exit", "sched_process_exit"),
-    ("process_signal", "signal_deliver"),
-    ("process_victim", "mark_victim"),
-    ("process_exec", "sched_process_exec"),
-    ("process_fork", "sched_process_fork"),
-    ("thread_rename", "task_rename"),
-    ("syscall_enter", "sys_enter"),
-    ("syscall_exit", "sys_exit"),
-    ("user_fault", "page_fault_user"),
-    ("kernel_fault", "page_fault_kernel"),
-];
+/// A program and its tracepoint.
+type Tracepoint = (&'static str, &'static str);
+
+/// Releases come first, so that the start of a trace invents no leak.
+fn tracepoints(kernel: &offsets::Kernel) -> [Tracepoint; 10] {
+    [
+        ("process_exit", "sched_process_exit"),
+        ("process_signal", "signal_deliver"),
+        ("process_victim", "mark_victim"),
+        ("process_exec", "sched_process_exec"),
+        ("process_fork", "sched_process_fork"),
+        ("thread_rename", "task_rename"),
+        match kernel.has_cheap_lock_tracepoint {
+            true => ("memory_lock", "mmap_lock_start_locking"),
+            false => ("syscall_enter", "sys_enter"),
+        },
+        ("syscall_exit", "sys_exit"),
+        ("user_fault", "page_fault_user"),
+        ("kernel_fault", "page_fault_kernel"),
+    ]
+}
 
 pub struct Probes {
     ebpf: Ebpf,
+    tracepoints: [Tracepoint; 10],
     /// Before `uprobes`, which waits for it to be dropped.
     own_probe: Option<Attachment>,
     uprobes: Option<Uprobes>,
@@ -84,17 +93,18 @@ impl Probes {
     /// Attaches the kernel-wide probes, which do nothing until a process is followed.
     pub fn load(with_heap_probes: bool) -> Result<(Self, Streams)> {
         sys::check_rights()?;
-        let (offsets, optional) = offsets::read()?;
+        let kernel = offsets::read()?;
+        let tracepoints = tracepoints(&kernel);
         // The parsed types were the largest thing that the tracer will hold for a long while.
         crate::host::limits::trim_heap();
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .override_global("OFFSETS", &Bits(offsets), true)
-            .override_global("OPTIONAL", &Bits(optional), true)
+            .override_global("OFFSETS", &Bits(kernel.offsets), true)
+            .override_global("OPTIONAL", &Bits(kernel.optional), true)
             .load(OBJECT)
             .map_err(|error| refusal("eBPF ring buffers", &error))?;
         let uprobes = with_heap_probes.then(|| Uprobes::load(&mut ebpf)).transpose()?;
-        for (name, point) in TRACEPOINTS.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
+        for (name, point) in tracepoints.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
             let loaded = match program(&mut ebpf, name)? {
                 Program::BtfTracePoint(program) => program.load(point, &Btf::from_sys_fs()?),
                 program => <&mut RawTracePoint>::try_from(program)?.load(),
@@ -117,11 +127,12 @@ impl Probes {
             own_probe: None,
             prices: Prices::default(),
             uprobes,
+            tracepoints,
             ebpf,
         };
         let bare_syscall_ns = prices::time_syscall();
         probes.introduce_tracer()?;
-        for (name, point) in TRACEPOINTS {
+        for (name, point) in tracepoints {
             let attached = match program(&mut probes.ebpf, name)? {
                 Program::BtfTracePoint(program) => program.attach().map(drop),
                 program => <&mut RawTracePoint>::try_from(program)?.attach(point).map(drop),
@@ -217,7 +228,7 @@ impl Probes {
 
     pub fn losses(&self) -> Losses {
         let count = |loss: Loss| self.losses.get(&(loss as u32), 0).unwrap_or(0);
-        let programs = TRACEPOINTS.iter().filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
+        let programs = self.tracepoints.iter().filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
         Losses {
             allocations: count(Loss::Allocation),
             releases: count(Loss::Release),

@@ -26,7 +26,14 @@ struct Types {
     structures: HashMap<String, u32>,
 }
 
-pub fn read() -> Result<(KernelOffsets, OptionalOffsets)> {
+pub struct Kernel {
+    pub offsets: KernelOffsets,
+    pub optional: OptionalOffsets,
+    /// The tracepoint `mmap_lock_start_locking` is there, and no longer works out a cgroup's path for each event.
+    pub has_cheap_lock_tracepoint: bool,
+}
+
+pub fn read() -> Result<Kernel> {
     let image = std::fs::read(PATH).map_err(|error| {
         anyhow!(
             "cannot read the kernel's types from {PATH}: {}; use a kernel with CONFIG_DEBUG_INFO_BTF, and mount /sys",
@@ -45,7 +52,9 @@ pub fn read() -> Result<(KernelOffsets, OptionalOffsets)> {
             format!("the kernel has no {owner}.{path}; leakbpf needs Linux 5.10 or later with CONFIG_UPROBES")
         })
     })?;
-    Ok((offsets, types.optional()))
+    let has_cheap_lock_tracepoint =
+        types.tracepoint_arguments("mmap_lock_start_locking").is_some_and(|arguments| arguments.len() == 2);
+    Ok(Kernel { offsets, optional: types.optional(), has_cheap_lock_tracepoint })
 }
 
 impl Types {
@@ -71,13 +80,19 @@ impl Types {
 
     /// The tracepoint `mark_victim` was given a pid at first, and a task later.
     fn victim_is_task(&self) -> Option<bool> {
-        let TypeVariant::Typedef(alias) = self.all.from_id(self.all.id_of("btf_trace_mark_victim")?)? else {
+        Some(matches!(self.tracepoint_arguments("mark_victim")?.first()?, TypeVariant::Ptr(_)))
+    }
+
+    fn tracepoint_arguments(&self, name: &str) -> Option<Vec<TypeVariant>> {
+        let TypeVariant::Typedef(alias) = self.all.from_id(self.all.id_of(&format!("btf_trace_{name}"))?)?
+        else {
             return None;
         };
         let TypeVariant::FuncProto(handler) = self.all.from_id(self.all.pointee_tid(*alias.tid()).ok()?)?
         else {
             return None;
         };
-        Some(matches!(self.all.from_id(handler.parameter_list().get(1)?.tid())?, TypeVariant::Ptr(_)))
+        // The first parameter is the handler's own data.
+        handler.parameter_list().iter().skip(1).map(|parameter| self.all.from_id(parameter.tid())).collect()
     }
 }

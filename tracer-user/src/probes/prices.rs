@@ -51,8 +51,8 @@ impl Prices {
         (self.trap_ns * if is_single_stepped { SINGLE_STEP_FACTOR } else { 1.0 }) as u32
     }
 
-    /// `bare_ns` is the time of a system call before the tracepoints were attached. A fault meets one tracepoint
-    /// and a system call two, but the fault's does more.
+    /// `bare_ns` is the time of a system call before the tracepoints were attached. A fault meets as many
+    /// tracepoints as a system call does, or one that does more.
     pub fn measure_toll(&mut self, bare_ns: f64) {
         self.syscall_ns = (time_syscall() - bare_ns).max(0.0);
         self.fault_ns = self.syscall_ns;

@@ -1,6 +1,7 @@
 //! Benchmarks. Times drift from run to run, so each compares leakbpf with its peers within one run.
 
 mod exact;
+mod guest;
 mod needle;
 mod overhead;
 mod peers;
@@ -13,7 +14,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use xshell::Shell;
 
-use crate::setup;
+use crate::{setup, test};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -29,6 +30,10 @@ enum Part {
     Needle,
     /// The collector's memory and CPU time over a long run in auto mode
     Soak,
+    /// The verdict corpus in auto mode, without and with allocation churn
+    Corpus,
+    /// The leak of the needle part in a Linux 6.1 guest
+    Guest,
 }
 
 #[derive(clap::Args)]
@@ -51,6 +56,7 @@ pub struct Programs {
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    let parts = if options.parts.is_empty() { Part::value_variants() } else { &options.parts };
     if !options.prepared {
         setup::leakbpf(sh)?;
         // BCC needs frame pointers to see the stack. leakbpf does not use them.
@@ -60,7 +66,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         let variables =
             [format!("CARGO_TARGET_DIR={}", setup::target_directory().display()), setup::cache_variable()?];
         let again = setup::as_root(sh, &variables, std::env::current_exe()?);
-        return Ok(again.args(std::env::args_os().skip(1)).arg("--prepared").quiet().run()?);
+        again.args(std::env::args_os().skip(1)).arg("--prepared").quiet().run()?;
+        if parts.contains(&Part::Corpus) {
+            let suites = test::build(sh)?;
+            test::corpus(sh, &suites)?;
+            test::corpus_with_churn(sh, &suites)?;
+        }
+        return if parts.contains(&Part::Guest) { guest::run(sh) } else { Ok(()) };
     }
     let target = setup::target_directory();
     let programs = Programs {
@@ -68,7 +80,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         workload: target.join("workloads/bench"),
         needle: target.join("workloads/needle"),
     };
-    for part in if options.parts.is_empty() { Part::value_variants() } else { &options.parts } {
+    for part in parts {
         match part {
             Part::Exact => exact::run(&programs)?,
             Part::Scale => scale::run(&programs)?,
@@ -76,6 +88,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Part::Tolls => overhead::tolls(&programs)?,
             Part::Needle => needle::run(&programs)?,
             Part::Soak => needle::soak(&programs, options.minutes)?,
+            // They build tests, which root must not do.
+            Part::Corpus | Part::Guest => {}
         }
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::peers::{self, Peer};
 use super::process::Running;
 use super::{Programs, median};
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 15;
 const SECONDS: u32 = 3;
 
 /// A target, and how to measure the time that its work takes.
@@ -22,9 +22,9 @@ pub struct Case<'a> {
 
 pub fn run(programs: &Programs) -> Result<()> {
     println!(
-        "\nSlowdown in auto mode, median and range of {ROUNDS} new traces of {SECONDS} s, each against the run before it\n"
+        "\nSlowdown in auto mode, median and quartiles of {ROUNDS} new traces of {SECONDS} s, each against the runs around it\n"
     );
-    println!("| Workload | leakbpf | Range | Its own estimate | BCC memleak | heaptrack |");
+    println!("| Workload | leakbpf | Quartiles | Its own estimate | BCC memleak | heaptrack |");
     println!("|---|---|---|---|---|---|");
     let bench = || Command::new(&programs.workload);
     let order =
@@ -62,13 +62,14 @@ fn compare(programs: &Programs, case: &Case) -> Result<()> {
     let mut target = Running::start(&mut (case.command)())?;
     target.line_with(case.ready)?;
     (case.measure)(&mut target)?;
-    let (mut slowdowns, mut estimates, mut untraced) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        let before = (case.measure)(&mut target)?;
+    let (mut slowdowns, mut estimates) = (Vec::new(), Vec::new());
+    let mut untraced = vec![(case.measure)(&mut target)?];
+    for round in 0..ROUNDS {
         let leakbpf = programs.attach(target.pid(), &[])?;
-        slowdowns.push(((case.measure)(&mut target)? / before - 1.0) * 100.0);
+        let traced = (case.measure)(&mut target)?;
         estimates.extend(leakbpf.report()?["processes"][0]["overhead"]["percent"].as_f64());
-        untraced.push(before);
+        untraced.push((case.measure)(&mut target)?);
+        slowdowns.push((2.0 * traced / (untraced[round] + untraced[round + 1]) - 1.0) * 100.0);
     }
     drop(target);
     let untraced = median(untraced);
@@ -76,9 +77,8 @@ fn compare(programs: &Programs, case: &Case) -> Result<()> {
         Ok(time) => format!("{:.2} times", time / untraced),
         Err(error) => format!("failed: {error}"),
     });
-    let (least, most) = slowdowns
-        .iter()
-        .fold((f64::MAX, f64::MIN), |(least, most), value| (value.min(least), value.max(most)));
+    slowdowns.sort_by(f64::total_cmp);
+    let (least, most) = (slowdowns[ROUNDS / 4], slowdowns[ROUNDS - 1 - ROUNDS / 4]);
     let (slowdown, estimate) = (median(slowdowns), median(estimates));
     println!(
         "| {} | {slowdown:.1}% | {least:.1} to {most:.1}% | {estimate:.1}% | {memleak} | {heaptrack} |",
@@ -102,7 +102,7 @@ pub fn tolls(programs: &Programs) -> Result<()> {
     println!("\nThe toll in auto mode, from pure loops, median of {ROUNDS} rounds\n");
     println!("| Work | Untraced | Added for the target | Added for a bystander |");
     println!("|---|---|---|---|");
-    let orders = ["time syscalls", "time faults", "run ordinary 2 1"];
+    let orders = ["time syscalls", "time faults", "run ordinary 1 1"];
     let (mut target, mut bystander) = (programs.start_workload()?, programs.start_workload()?);
     let measure =
         |process: &mut Running| orders.iter().map(|order| process.ask(order)).collect::<Result<Vec<_>>>();
