@@ -77,7 +77,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     }
 }
 
-fn quoted(text: impl AsRef<Path>) -> String {
+pub fn quoted(text: impl AsRef<Path>) -> String {
     format!("'{}'", text.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }
 

@@ -47,6 +47,9 @@ pub struct Options {
     /// All is built, and this is the run as root
     #[arg(long, hide = true)]
     prepared: bool,
+    /// This is the run inside the guest
+    #[arg(long, hide = true)]
+    in_guest: bool,
 }
 
 pub struct Programs {
@@ -57,7 +60,7 @@ pub struct Programs {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let parts = if options.parts.is_empty() { Part::value_variants() } else { &options.parts };
-    if !options.prepared {
+    if !options.prepared && !options.in_guest {
         setup::leakbpf(sh)?;
         // BCC needs frame pointers to see the stack. leakbpf does not use them.
         setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
@@ -72,7 +75,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             test::corpus(sh, &suites)?;
             test::corpus_with_churn(sh, &suites)?;
         }
-        return if parts.contains(&Part::Guest) { guest::run(sh) } else { Ok(()) };
+        return if parts.contains(&Part::Guest) { guest::boot(sh) } else { Ok(()) };
     }
     let target = setup::target_directory();
     let programs = Programs {
@@ -80,6 +83,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         workload: target.join("workloads/bench"),
         needle: target.join("workloads/needle"),
     };
+    if options.in_guest {
+        return guest::inside(&programs);
+    }
     for part in parts {
         match part {
             Part::Exact => exact::run(&programs)?,
@@ -88,7 +94,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Part::Tolls => overhead::tolls(&programs)?,
             Part::Needle => needle::run(&programs)?,
             Part::Soak => needle::soak(&programs, options.minutes)?,
-            // They build tests, which root must not do.
+            // They build and fetch things, which root must not do.
             Part::Corpus | Part::Guest => {}
         }
     }

@@ -6,34 +6,62 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::Programs;
-use super::process::Running;
+use super::process::{Leakbpf, Running};
 
 const RUNS: usize = 20;
 const SECONDS: &str = "20";
 
+/// The workload under leakbpf.
+pub struct Trial {
+    leakbpf: Leakbpf,
+    target: Running,
+}
+
+pub struct Outcome {
+    pub is_leak: bool,
+    /// It is also ranked first, and sized within 25%.
+    pub is_found: bool,
+    pub error: f64,
+    pub cost_percent: f64,
+}
+
+impl Trial {
+    pub fn start(programs: &Programs, arguments: &[&str], options: &[&str]) -> Result<Self> {
+        let mut target = Running::start(Command::new(&programs.needle).args(arguments))?;
+        target.line_with("ready")?;
+        Ok(Self { leakbpf: programs.attach(target.pid(), options)?, target })
+    }
+
+    pub fn go(&mut self) -> Result<()> {
+        self.target.tell("")
+    }
+
+    pub fn finish(mut self) -> Result<Outcome> {
+        let leaked: f64 = self.target.line_with("expect")?.rsplit(' ').next().context("no size")?.parse()?;
+        let report = self.leakbpf.report()?;
+        let process = &report["processes"][0];
+        let (is_leak, site) = (process["verdict"] == "leak", &process["sites"][0]);
+        let error = (site["retained_bytes"].as_f64().unwrap_or(0.0) / leaked - 1.0).abs();
+        let is_found = is_leak && site["stack"][0]["function"] == "leaked" && error <= 0.25;
+        Ok(Outcome {
+            is_leak,
+            is_found,
+            error,
+            cost_percent: process["overhead"]["percent"].as_f64().unwrap_or(0.0),
+        })
+    }
+}
+
 pub fn run(programs: &Programs) -> Result<()> {
     let (mut found, mut false_alarms, mut worst_error) = (0, 0, 0.0_f64);
     for _ in 0..RUNS {
-        let mut pair = Vec::new();
-        for variant in [None, Some("control")] {
-            let mut target = Running::start(Command::new(&programs.needle).arg(SECONDS).args(variant))?;
-            target.line_with("ready")?;
-            pair.push((programs.attach(target.pid(), &[])?, target));
-        }
-        pair.iter_mut().try_for_each(|(_, target)| target.tell(""))?;
-        for (leakbpf, mut target) in pair {
-            let leaked: f64 = target.line_with("expect")?.rsplit(' ').next().context("no size")?.parse()?;
-            let report = leakbpf.report()?;
-            let (is_leak, site) =
-                (report["processes"][0]["verdict"] == "leak", &report["processes"][0]["sites"][0]);
-            if leaked == 0.0 {
-                false_alarms += usize::from(is_leak);
-                continue;
-            }
-            let error = (site["retained_bytes"].as_f64().unwrap_or(0.0) / leaked - 1.0).abs();
-            found += usize::from(is_leak && site["stack"][0]["function"] == "leaked" && error <= 0.25);
-            worst_error = worst_error.max(error);
-        }
+        let mut leak = Trial::start(programs, &[SECONDS], &[])?;
+        let mut control = Trial::start(programs, &[SECONDS, "control"], &[])?;
+        leak.go().and_then(|()| control.go())?;
+        let leak = leak.finish()?;
+        found += usize::from(leak.is_found);
+        worst_error = worst_error.max(leak.error);
+        false_alarms += usize::from(control.finish()?.is_leak);
     }
     println!("\nOne leaked block in a thousand, traced for {SECONDS} s\n");
     println!(

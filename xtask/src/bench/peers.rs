@@ -19,7 +19,7 @@ pub fn libraries() -> Result<PathBuf> {
 }
 
 pub fn pytorch() -> Result<PathBuf> {
-    Ok(setup::cache()?.join("pytorch"))
+    Ok(setup::cache()?.join("runtimes/pytorch"))
 }
 
 pub fn install(sh: &Shell) -> Result<()> {
