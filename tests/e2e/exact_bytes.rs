@@ -7,7 +7,7 @@ use crate::support::*;
 
 const EXACT: &[&str] = &["--mode", "exact"];
 
-fn check_entry_points(command: &mut Command, is_glibc: bool) {
+pub fn check_entry_points(command: &mut Command, has_pvalloc: bool) {
     let report = trace(command, EXACT);
     let process = report.process();
     let sizes = [
@@ -29,7 +29,7 @@ fn check_entry_points(command: &mut Command, is_glibc: bool) {
     ];
     let mut total = 3003;
     assert_eq!(process.retained("heap", "realloc_of_older_block"), (3003, 1));
-    for (function, size) in sizes.into_iter().chain(is_glibc.then_some(("by_pvalloc", 1009))) {
+    for (function, size) in sizes.into_iter().chain(has_pvalloc.then_some(("by_pvalloc", 1009))) {
         assert_eq!(process.retained("heap", function), (10 * size, 10), "{function}");
         total += 10 * size;
     }

@@ -1,5 +1,7 @@
 //! End-to-end tests: the real binary and the real probes, on workloads with known answers. They need root.
 
+mod allocators;
+mod backtraces;
 mod budget;
 mod corpus;
 mod errors;
@@ -10,6 +12,7 @@ mod peers;
 mod recordings;
 mod residency;
 mod stacks;
+mod stories;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -123,3 +123,16 @@ fn a_kernel_thread_is_refused() {
         "{said}"
     );
 }
+
+#[test]
+fn a_python_line_is_named_after_the_kill() {
+    let script = "import sys, time\nprint('ready', flush=True); input(); kept = []\nwhile True:\n    kept.append(b'x' * 500_000); time.sleep(0.05)";
+    let mut target =
+        start_in(&limited_group("job_83", 64 * MIB), Command::new("/usr/bin/python3").args(["-c", script]));
+    let tracer = Tracer::attach(&[&target], &[]);
+    target.go();
+    let report = Report::of_success(&tracer.wait());
+    let (process, frame) = (report.process(), &report.process().rest["findings"][0]["frame"]);
+    assert_eq!(process.ended.as_deref(), Some("oom_kill"));
+    assert!(frame["function"] == "<module>" && frame["line"] == 4, "{frame}");
+}

@@ -48,16 +48,27 @@ workloads! {
     CorpusMappings: "gcc" "corpus_mappings.c" "",
     Needle: "gcc" "needle.c" "",
     Hog: "gcc" "hog.c" "",
+    Operators: "g++" "operators.cpp" "",
+    OperatorsWithJemalloc: "g++" "operators.cpp" "-Wl,--no-as-needed -ljemalloc",
+    OperatorsWithStaticJemalloc: "g++" "operators.cpp" "-static -u malloc -l:libjemalloc.a",
+    OperatorsWithStaticTcmalloc: "g++" "operators.cpp" "-u tc_malloc -l:libtcmalloc_minimal.a",
+    OperatorsWithMimalloc: "g++" "operators.cpp" "-Wl,--no-as-needed -lmimalloc",
+    StaticJemallocEntryPoints: "gcc" "entry_points.c" "-l:libjemalloc_pic.a -lm",
+    StaticMuslEntryPoints: "musl-gcc" "entry_points.c" "-static",
+    OwnAllocator: "gcc" "own_allocator.c" "",
+    EmbeddedPython: "gcc" "embedded_python.c" "",
+    Datatypes: "mpicc" "stories/datatypes.c" "",
+    Rows: "gcc" "stories/rows.c" "",
 }
 
-fn sources() -> PathBuf {
+pub fn sources() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join("tests/workloads")
 }
 
-/// The number of the line that ends in `// LINE {mark}`.
+/// The number of the line that ends in `LINE {mark}`.
 pub fn line_of(source: &str, mark: &str) -> u64 {
     let text = fs::read_to_string(sources().join(source)).unwrap();
-    text.lines().position(|line| line.ends_with(&format!("// LINE {mark}"))).unwrap() as u64 + 1
+    text.lines().position(|line| line.ends_with(&format!(" LINE {mark}"))).unwrap() as u64 + 1
 }
 
 impl Workload {
@@ -71,9 +82,9 @@ impl Workload {
             [source, "workload.h", "corpus.h", "../support/build.rs"].map(|name| sources().join(name));
         if inputs.iter().any(|input| changed(input) > changed(&output)) {
             let common = if compiler == "rustc" { "" } else { C_FLAGS };
-            let arguments = common.split_whitespace().chain(flags.split_whitespace());
-            let status =
-                Command::new(compiler).args(arguments).arg(&inputs[0]).arg("-o").arg(&output).status();
+            let mut command = Command::new(compiler);
+            command.args(common.split_whitespace()).arg(&inputs[0]).args(flags.split_whitespace());
+            let status = command.arg("-o").arg(&output).status();
             assert!(
                 status.is_ok_and(|status| status.success()),
                 "cannot build {source} with {compiler}; run `cargo xtask test`"

@@ -54,6 +54,7 @@ pub struct Frame {
     pub file: Option<String>,
     pub line: Option<u64>,
     pub module: Option<String>,
+    pub module_directory: Option<String>,
 }
 
 impl Report {

@@ -33,13 +33,19 @@ impl Drop for Owned {
 pub struct Target {
     child: Owned,
     output: BufReader<ChildStdout>,
+    /// What it printed before that.
+    pub greeting: Vec<String>,
 }
 
 impl Target {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut target = Self { output: BufReader::new(child.stdout.take().unwrap()), child: Owned(child) };
-        target.read_until("ready");
+        let mut target = Self {
+            output: BufReader::new(child.stdout.take().unwrap()),
+            child: Owned(child),
+            greeting: Vec::new(),
+        };
+        target.greeting = target.read_until("ready");
         target
     }
 
@@ -58,7 +64,7 @@ impl Target {
         expectations.map(|(function, bytes)| (function.to_owned(), bytes.parse().unwrap())).collect()
     }
 
-    fn read_until(&mut self, last: &str) -> Vec<String> {
+    pub fn read_until(&mut self, last: &str) -> Vec<String> {
         let mut lines = Vec::new();
         for line in (&mut self.output).lines().map(Result::unwrap) {
             if line == last {

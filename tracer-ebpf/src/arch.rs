@@ -82,7 +82,7 @@ impl Registers {
     /// Where to start unwinding a thread that was interrupted before the instruction at `ip`.
     #[inline(always)]
     pub fn interrupted(&self) -> Cursor {
-        Cursor { pc: self.ip | INTERRUPTED, sp: self.sp, bp: self.bp, bx: self.bx }
+        Cursor { pc: self.ip | INTERRUPTED, sp: self.sp, bp: self.bp, bx: self.bx, r13: self.r13 }
     }
 
     /// Where to start unwinding a thread that is coming back from a call or a system call.
@@ -132,4 +132,11 @@ pub mod signal_frame {
     pub const BX: u64 = 128;
     pub const SP: u64 = 160;
     pub const IP: u64 = 168;
+}
+
+/// How far below the frame pointer HotSpot's interpreter keeps things.
+pub mod java_frame {
+    pub const CALLER_SP: u64 = 8;
+    pub const METHOD: u64 = 24;
+    pub const POSITION: u64 = 64;
 }

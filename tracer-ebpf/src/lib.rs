@@ -4,6 +4,7 @@
 #![no_std]
 
 pub mod arch;
+pub mod python;
 pub mod records;
 pub mod tables;
 pub mod unwind;

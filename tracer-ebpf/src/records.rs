@@ -49,6 +49,8 @@ pub mod kind {
     pub const EXIT: u16 = 14;
     /// [`Bytes`](super::Bytes), with the number of a window of heap tracing whose allowance is spent.
     pub const WINDOW_END: u16 = 15;
+    /// [`Bytes`](super::Bytes): a [`part`](crate::python::part) of a Python code object.
+    pub const PYTHON_CODE: u16 = 16;
 }
 
 /// Bits of [`Header::flags`].
@@ -119,7 +121,7 @@ pub struct Fault {
     pub stack: u64,
 }
 
-/// Followed by the code addresses of the frames that the probe walked, innermost first.
+/// Followed by the [words](crate::unwind::tag) of the frames that the probe walked, innermost first.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Frames {
@@ -128,7 +130,7 @@ pub struct Frames {
     pub stack: u64,
     /// See [`rule_key`](crate::unwind::rule_key).
     pub layout: u64,
-    /// For `STACK_SENT`, the frame at which the walk stopped. It is not among the addresses.
+    /// For `STACK_SENT`, the frame at which the walk stopped. It is not among the words.
     pub resume: Cursor,
 }
 

@@ -17,8 +17,19 @@ pub struct Target {
     /// See [`rule_key`](crate::unwind::rule_key).
     pub layout: u64,
     /// Nonzero for a `vfork` child: it runs in its parent's memory, and `pid` and `image` are the parent's.
-    pub borrowed: u64,
+    pub borrowed: u32,
+    /// The image that it had at its last exec, or that the ancestor had which it was forked from.
+    pub lineage: u32,
     pub last: LastState,
+}
+
+/// What the collector has learnt about the language runtimes of one lineage.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct Runtimes {
+    /// Mixed into the layout. A new one retires every rule and stack, as when a JIT has reused an address.
+    pub salt: u64,
+    pub python: crate::python::Layout,
 }
 
 /// A process as it began to die. By the time that it has, its memory is gone.

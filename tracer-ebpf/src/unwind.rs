@@ -3,10 +3,21 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::arch::signal_frame;
+use crate::arch::{java_frame, signal_frame};
 
-/// The deepest stack that is kept, in frames.
+/// The deepest native stack that is kept, in words.
 pub const MAX_FRAMES: usize = 1024;
+
+/// A stack is a list of words. Most are code addresses; these bits mark the others.
+pub mod tag {
+    /// A [`Word`](crate::python::Word). These follow all others.
+    pub const PYTHON: u64 = 1 << 63;
+    /// These two follow an address in HotSpot's interpreter: the method, and the address of its bytecode.
+    pub const JAVA_METHOD: u64 = 1 << 62;
+    pub const JAVA_POSITION: u64 = 1 << 61;
+    /// The bits that an address can have.
+    pub const ADDRESS: u64 = crate::arch::USER_END - 1;
+}
 
 /// Set in a `pc` that is the very instruction to run next, because a fault or a signal came before it.
 pub const INTERRUPTED: u64 = 1 << 63;
@@ -20,6 +31,8 @@ pub struct Cursor {
     pub sp: u64,
     pub bp: u64,
     pub bx: u64,
+    /// Known in the first frame only. HotSpot's interpreter keeps its place there.
+    pub r13: u64,
 }
 
 /// How to find a frame's caller. The frame address is the caller's stack pointer; the return address lies just
@@ -58,6 +71,8 @@ impl Rule {
     pub const REALIGNED: u8 = 5;
     /// The signal trampoline: the kernel has saved every register on the stack.
     pub const SIGNAL: u8 = 6;
+    /// HotSpot's interpreter. It may have moved the stack pointer of a compiled caller, and keeps the first one.
+    pub const JAVA: u8 = 7;
 
     pub const SLOT_UNCHANGED: u8 = 0;
     pub const SLOT_UNKNOWN: u8 = u8::MAX;
@@ -66,14 +81,30 @@ impl Rule {
         Self { offset: 0, kind, bp_slot: Self::SLOT_UNCHANGED, bx_slot: Self::SLOT_UNCHANGED, unused: 0 }
     }
 
+    /// For code that keeps a frame pointer.
+    pub const fn with_frame_pointer(kind: u8) -> Self {
+        Self { offset: 16, kind, bp_slot: 2, bx_slot: Self::SLOT_UNKNOWN, unused: 0 }
+    }
+
+    /// The words that say what a frame of kind `JAVA` is running.
+    #[inline(always)]
+    pub fn java_words(cursor: &Cursor, read: impl Fn(u64) -> u64) -> [u64; 2] {
+        let is_interrupted = cursor.pc & INTERRUPTED != 0;
+        let position =
+            if is_interrupted { cursor.r13 } else { read(cursor.bp.wrapping_sub(java_frame::POSITION)) };
+        let method = read(cursor.bp.wrapping_sub(java_frame::METHOD));
+        [tag::JAVA_METHOD | method & tag::ADDRESS, tag::JAVA_POSITION | position & tag::ADDRESS]
+    }
+
     /// Moves `cursor` to the caller. `read` gives the stack word at an address, or zero where it cannot.
     #[inline(always)]
     pub fn step(self, cursor: &mut Cursor, read: impl Fn(u64) -> u64) -> Step {
+        cursor.r13 = 0;
         let base = match self.kind {
             Self::ROOT => return Step::Root,
             Self::SIGNAL => return leave_signal_frame(cursor, read),
             Self::FROM_SP => cursor.sp,
-            Self::FROM_BP | Self::REALIGNED => cursor.bp,
+            Self::FROM_BP | Self::REALIGNED | Self::JAVA => cursor.bp,
             Self::FROM_BX => cursor.bx,
             _ => return Step::Cut,
         };
@@ -93,6 +124,9 @@ impl Rule {
         }
         cursor.pc = return_address - 1;
         cursor.sp = frame;
+        if self.kind == Self::JAVA {
+            cursor.sp = read(base.wrapping_sub(java_frame::CALLER_SP)).max(frame);
+        }
         Step::Caller
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
+use crate::host::allocator::Custom;
 use crate::ids::Pid;
 use crate::output::{Format, Weight};
 use crate::units::{parse_duration, parse_percent, parse_size};
@@ -76,6 +77,10 @@ pub struct TraceOptions {
     /// Keep a recording, written as the trace runs
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
+
+    /// Also trace the allocator whose PREFIXmalloc and PREFIXfree are in a file whose name has LIB (repeatable)
+    #[arg(long, value_name = "LIB:PREFIX", value_parser = parse_allocator)]
+    pub allocator: Vec<Custom>,
 
     /// Also look here for separate debug files (repeatable)
     #[arg(long, value_name = "DIR")]
@@ -151,4 +156,13 @@ fn parse_pids(text: &str) -> Result<Pids, String> {
     pids.filter(|pids| !pids.is_empty())
         .map(Pids)
         .ok_or_else(|| "give a process id, such as ps or pgrep prints".into())
+}
+
+fn parse_allocator(text: &str) -> Result<Custom, String> {
+    let parts =
+        text.rsplit_once(':').map(|(path, prefix)| (path.rsplit('/').next().unwrap_or(path).trim(), prefix));
+    let (library, prefix) = parts
+        .filter(|(library, _)| !library.is_empty())
+        .ok_or("give a library and the prefix of its malloc and free, such as libarrow:je_arrow_")?;
+    Ok(Custom { library: library.into(), prefix: prefix.trim().into() })
 }

@@ -15,6 +15,7 @@ mod ledger;
 mod output;
 mod probes;
 mod recording;
+mod runtimes;
 mod stacks;
 mod units;
 

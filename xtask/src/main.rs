@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod ebpf;
 mod kernels;
+mod runtimes;
 mod setup;
 mod test;
 mod vm;

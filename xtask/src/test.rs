@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::kernels::Version;
-use crate::{ebpf, setup, vm};
+use crate::{ebpf, runtimes, setup, vm};
 
-const PACKAGES: [&str; 10] = [
+const PACKAGES: [&str; 16] = [
     "gcc",
     "g++",
     "libc6-dev",
@@ -19,19 +19,25 @@ const PACKAGES: [&str; 10] = [
     "sqlite3",
     "util-linux",
     "bsdutils",
+    "python3",
+    "libjemalloc-dev",
+    "libgoogle-perftools-dev",
+    "libmimalloc-dev",
+    "libopenmpi-dev",
+    "openmpi-bin",
 ];
 const CORPUS_REPEATS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Skip the guests and the verdict corpus
+    /// Skip the guests, the verdict corpus and the stories
     #[arg(long, conflicts_with = "full")]
     quick: bool,
-    /// Also repeat the verdict corpus, run it with allocation churn added, and run every guest test on every kernel
+    /// Also repeat the verdict corpus, add churn to it, try every runtime version, and run every guest test on every kernel
     #[arg(long)]
     full: bool,
     /// Run only the end-to-end tests whose names contain one of these, on this kernel
-    #[arg(conflicts_with_all = ["quick", "full"])]
+    #[arg(conflicts_with = "quick")]
     filters: Vec<String>,
 }
 
@@ -42,18 +48,27 @@ pub struct Suites {
 }
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
+    runtimes::install(sh, &runtimes::USUAL)?;
+    let versions = if options.full { &["--include-ignored"][..] } else { &[] };
+    if options.full {
+        runtimes::install(sh, &runtimes::OTHERS)?;
+    }
     if !options.filters.is_empty() {
-        return e2e(sh, &build(sh)?, &options.filters.iter().map(String::as_str).collect::<Vec<_>>());
+        let filters = options.filters.iter().map(String::as_str);
+        return e2e(sh, &build(sh)?, &filters.chain(versions.iter().copied()).collect::<Vec<_>>());
     }
     // First, as it checks the committed object, which the next step rebuilds.
     cmd!(sh, "cargo test --package xtask").run()?;
     ebpf::build(sh)?;
     let suites = build(sh)?;
     cmd!(sh, "cargo test --release --package leakbpf --bins").run()?;
-    e2e(sh, &suites, &["--skip", "corpus::"])?;
+    let slow = ["corpus::", "stories::", "a_sampled_leak"].map(|name| ["--skip", name]);
+    e2e(sh, &suites, &[slow.as_flattened(), versions].concat())?;
     if options.quick {
         return Ok(());
     }
+    // Each of these keeps a core busy.
+    run_suite(sh, &suites, "2", &[&["stories::", "a_sampled_leak"], versions].concat())?;
     for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
         corpus(sh, &suites)?;
     }
@@ -73,12 +88,28 @@ pub fn corpus(sh: &Shell, suites: &Suites) -> Result<()> {
 
 pub fn corpus_with_churn(sh: &Shell, suites: &Suites) -> Result<()> {
     // Each of these keeps two cores busy.
-    Ok(setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "1", "with_churn"]).run()?)
+    run_suite(sh, suites, "1", &["with_churn"])
 }
 
 fn e2e(sh: &Shell, suites: &Suites, arguments: &[&str]) -> Result<()> {
     // The tests mostly wait, so more of them run at once than there may be cores.
-    Ok(setup::as_root(sh, &[], &suites.e2e).args(["--test-threads", "3"]).args(arguments).run()?)
+    run_suite(sh, suites, "3", arguments)
+}
+
+fn run_suite(sh: &Shell, suites: &Suites, threads: &str, arguments: &[&str]) -> Result<()> {
+    Ok(setup::as_root(sh, &variables()?, &suites.e2e)
+        .args(["--test-threads", threads])
+        .args(arguments)
+        .run()?)
+}
+
+/// What the test programs need to know, and sudo would drop.
+pub fn variables() -> Result<[String; 2]> {
+    let folder = runtimes::folder()?;
+    Ok([
+        format!("LEAKBPF_RUNTIMES={}", folder.display()),
+        format!("CI={}", std::env::var("CI").unwrap_or_default()),
+    ])
 }
 
 /// Builds the test programs and their workloads, without root.

@@ -13,7 +13,9 @@ use crate::setup;
 use crate::test::{self, Suites};
 
 /// Enough to show that every probe loads and works.
-pub const SMOKE_TESTS: [&str; 5] = [
+pub const SMOKE_TESTS: [&str; 7] = [
+    "the_systems_stripped_python",
+    "jemalloc::operators",
     "every_entry_point_of_glibc",
     "many_threads",
     "awkward_stacks",
@@ -21,7 +23,12 @@ pub const SMOKE_TESTS: [&str; 5] = [
     "runs_into_its_limit",
 ];
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 7] = [
+const HOST_ONLY: [&str; 12] = [
+    "stories::",
+    "backtraces::j",
+    "backtraces::node",
+    "a_sampled_leak",
+    "go_is_traced",
     "budget::",
     "corpus::",
     "peers::",
@@ -86,7 +93,10 @@ pub fn test(sh: &Shell, suites: &Suites, version: Version, filters: &[&str]) -> 
         [] => HOST_ONLY.iter().map(|name| format!("--skip {name}")).collect(),
         _ => filters.iter().map(quoted).collect(),
     };
-    let run = |suite| format!("{} --color never --test-threads 1 {}", quoted(suite), arguments.join(" "));
+    let variables = test::variables()?.map(quoted).join(" ");
+    let run = |suite| {
+        format!("env {variables} {} --color never --test-threads 1 {}", quoted(suite), arguments.join(" "))
+    };
     boot(sh, version, &format!("{}; first=$?; {} && [ $first = 0 ]", run(&suites.e2e), run(&suites.guest)))
 }
 
@@ -107,7 +117,8 @@ pub fn boot(sh: &Shell, version: Version, script: &str) -> Result<()> {
             TIME_LIMIT,
             "qemu-system-x86_64",
             "-accel",
-            "tcg,thread=multi",
+            // With a thread for each CPU, QEMU 7 can keep running kernel code that the other CPU has patched.
+            "tcg,thread=single",
             "-cpu",
             "max",
             "-smp",
@@ -117,7 +128,10 @@ pub fn boot(sh: &Shell, version: Version, script: &str) -> Result<()> {
         ])
         .args(["-nic", "none", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"])
-        .args(["-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off leakbpf.guest=1"])
+        .args([
+            "-append",
+            "console=ttyS0 loglevel=1 panic=-1 softlockup_panic=1 mitigations=off leakbpf.guest=1",
+        ])
         .args([Path::new("-kernel"), &kernel.image, Path::new("-initrd"), &initramfs])
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

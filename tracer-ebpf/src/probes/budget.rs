@@ -35,8 +35,13 @@ fn meter(target: &Target) -> Option<&'static mut Meter> {
 /// Charges for one hit of a heap probe, and tells whether heap calls are being recorded.
 #[inline(always)]
 pub fn heap_hit(target: &Target) -> bool {
+    heap_hits(target, 1)
+}
+
+#[inline(always)]
+pub fn heap_hits(target: &Target, count: i64) -> bool {
     let (Some(gate), Some(meter)) = (gate(target), meter(target)) else { return true };
-    kernel::atomic_add(&raw mut meter.heap_ns, gate.hit_ns.into());
+    kernel::atomic_add(&raw mut meter.heap_ns, i64::from(gate.hit_ns) * count);
     let window = gate.window;
     if window == 0 || window == kernel::load(&meter.ended_window) {
         return false;

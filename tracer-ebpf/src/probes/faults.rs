@@ -46,7 +46,7 @@ fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cu
     if address >= USER_END || error & fault::INSTRUCTION != 0 {
         return;
     }
-    let Some(traced) = Traced::within(target) else { return };
+    let Some(mut traced) = Traced::within(target) else { return };
     let mut record = Fault { header: traced.header(kind::FAULT), address, stack: NO_STACK };
     if error & fault::WRITE != 0 {
         record.header.flags |= flag::WRITE;
@@ -57,7 +57,7 @@ fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cu
     if traced.is_in_allocator(start.sp) {
         record.header.flags |= flag::IN_ALLOCATOR;
     } else {
-        record.stack = stack::capture(&record.header, traced.target.layout, start);
+        record.stack = stack::capture(&record.header, &mut traced, start);
     }
     ring::send(&record, Wake::Later, Loss::Fault);
     budget::charge(traced.target, record.header.time_ns, |meter, ns| {

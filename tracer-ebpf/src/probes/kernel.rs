@@ -84,6 +84,16 @@ pub fn read_user(address: u64, into: &mut [u8]) -> bool {
     unsafe { helpers::bpf_probe_read_user(into.as_mut_ptr().cast(), into.len() as u32, address as _) == 0 }
 }
 
+/// Like `read_string`, in the current task's memory.
+#[inline(always)]
+pub fn read_user_string(address: u64, into: &mut [u8]) -> u64 {
+    // SAFETY: the helper checks the address and writes within the buffer.
+    let copied = unsafe {
+        helpers::bpf_probe_read_user_str(into.as_mut_ptr().cast(), into.len() as u32, address as _)
+    };
+    copied.max(0) as u64
+}
+
 #[inline(always)]
 pub fn read_user_word(address: u64) -> u64 {
     let mut word = [0; 8];

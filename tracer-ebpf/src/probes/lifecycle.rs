@@ -42,13 +42,7 @@ fn process_fork(context: RawTracePointContext) {
         Target { borrowed: 1, last: LastState::UNSET, ..*parent }
     } else {
         // The child has its parent's code, so it can use the parent's unwind rules.
-        Target {
-            pid,
-            image: kernel::random() as u32,
-            layout: parent.layout,
-            borrowed: 0,
-            last: LastState::UNSET,
-        }
+        Target { pid, image: kernel::random() as u32, borrowed: 0, last: LastState::UNSET, ..*parent }
     };
     if TARGETS.insert(key, child, 0).is_err() {
         ring::count(Loss::TableFull);
@@ -75,13 +69,9 @@ fn process_exec(context: RawTracePointContext) {
     let task = kernel::current_task();
     let (previous_pid, previous_image) = (target.pid, target.image);
     let pid = kernel::visible_id(task);
-    *target = Target {
-        pid,
-        image: kernel::random() as u32,
-        layout: kernel::random(),
-        borrowed: 0,
-        last: LastState::UNSET,
-    };
+    let image = kernel::random() as u32;
+    *target =
+        Target { pid, image, layout: kernel::random(), borrowed: 0, lineage: image, last: LastState::UNSET };
     let memory: u64 = field!(task, task_mm);
     let mut record = Exec {
         header: header(target, pid, kind::EXEC),

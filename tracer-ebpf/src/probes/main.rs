@@ -14,6 +14,7 @@ mod files;
 mod heap;
 mod kernel;
 mod lifecycle;
+mod python;
 mod ring;
 mod scratch;
 mod stack;

@@ -5,15 +5,22 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use tracer_ebpf::records::{Bytes, Frames};
+use tracer_ebpf::tables::Runtimes;
 use tracer_ebpf::unwind::{MAX_FRAMES, Rule};
 
-use crate::kernel;
+use crate::{kernel, python};
 
 const SLOTS: u32 = 4;
-pub const CACHED_RULES: usize = 1024;
+const CACHED_RULES: usize = 1024;
+/// Room for the native frames and for Python's.
+pub const MAX_WORDS: usize = 2 * MAX_FRAMES;
 
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(SLOTS, 0);
+
+/// For each slot, recently used rules by key, in front of the hash map.
+#[map]
+static RULE_CACHE: PerCpuArray<[(u64, Rule); CACHED_RULES]> = PerCpuArray::with_max_entries(SLOTS, 0);
 
 /// At most 32 KiB, the limit for a per-CPU value.
 #[repr(C)]
@@ -26,14 +33,39 @@ pub struct Scratch {
     pub mount: u64,
     pub frames: FramesRecord,
     pub buffer: BytesRecord,
-    /// Recently used rules by key, in front of the hash map.
-    pub rules: [(u64, Rule); CACHED_RULES],
+    pub runtimes: Runtimes,
+    pub python: python::Walk,
+}
+
+impl Scratch {
+    /// Adds a word to the stack, and to its hash.
+    #[inline(always)]
+    pub fn push(&mut self, word: u64) {
+        self.frames.words[self.length as usize % MAX_WORDS] = word;
+        self.length += 1;
+        self.frames.head.stack = mix(self.frames.head.stack, word);
+    }
+}
+
+#[inline(always)]
+pub fn mix(hash: u64, value: u64) -> u64 {
+    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ product >> 32
+}
+
+/// The entry of a claimed slot's cache in which the rule for `key` would be.
+#[inline(always)]
+pub fn cached_rule(index: u32, key: u64) -> Option<&'static mut (u64, Rule)> {
+    // SAFETY: as for the slot itself.
+    RULE_CACHE
+        .get_ptr_mut(index)
+        .map(|rules| unsafe { &mut (*rules)[(key ^ key >> 10) as usize % CACHED_RULES] })
 }
 
 #[repr(C)]
 pub struct FramesRecord {
     pub head: Frames,
-    pub addresses: [u64; MAX_FRAMES],
+    pub words: [u64; MAX_WORDS],
 }
 
 #[repr(C)]

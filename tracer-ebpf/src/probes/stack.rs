@@ -5,14 +5,17 @@
 //! collector unwinds that, and teaches the missing rules.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, LruHashMap};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap};
 use tracer_ebpf::arch::PAGE_SIZE;
 use tracer_ebpf::records::{Frames, Header, NO_STACK, STACK_SENT, flag, kind};
+use tracer_ebpf::tables::{MAX_PROCESSES, Runtimes};
 use tracer_ebpf::unwind::{Cursor, INTERRUPTED, MAX_FRAMES, Rule, Step, rule_key};
 
 use crate::kernel::{self, field};
+use crate::python;
 use crate::ring::{self, Wake};
-use crate::scratch::{self, BytesRecord, CACHED_RULES, Scratch};
+use crate::scratch::{self, BytesRecord, MAX_WORDS, Scratch, mix};
+use crate::targets::Traced;
 
 /// The most stack memory that is sent, in pages.
 const MAX_PAGES: u64 = 128;
@@ -21,6 +24,9 @@ const NO_PAGE: u64 = 1;
 
 #[map]
 static RULES: LruHashMap<u64, Rule> = LruHashMap::with_max_entries(1 << 17, 0);
+
+#[map]
+static RUNTIMES: HashMap<u32, Runtimes> = HashMap::with_max_entries(MAX_PROCESSES / 8, 0);
 
 /// Hashes that the collector knows. A stack that is displaced from here is merely sent again.
 #[map]
@@ -34,28 +40,46 @@ const NO_RULE: u32 = 3;
 
 /// Sends what the collector needs to know the stack at `start`, and gives the value for a `stack` field.
 #[inline(always)]
-pub fn capture(header: &Header, layout: u64, start: Cursor) -> u64 {
+pub fn capture(header: &Header, traced: &mut Traced, start: Cursor) -> u64 {
     scratch::with_slot(|slot| {
-        scratch::slot(slot)?.frames.head =
-            Frames { header: *header, stack: layout ^ u64::from(header.image), layout, resume: start };
-        walk_stack(slot);
-        Some(scratch::slot(slot)?.frames.head.stack)
+        let scratch = scratch::slot(slot)?;
+        scratch.frames.head.header = *header;
+        scratch.frames.head.layout = traced.target.layout;
+        scratch.frames.head.resume = start;
+        scratch.python.thread = traced.thread.python_thread;
+        walk_stack(slot, traced.target.lineage);
+        let scratch = scratch::slot(slot)?;
+        traced.thread.python_thread = scratch.python.thread;
+        Some(scratch.frames.head.stack)
     })
     .unwrap_or(NO_STACK)
 }
 
+/// Where it is noted that the collector knows `hash`.
+#[inline(always)]
+pub fn sent_entry(hash: u64) -> Option<&'static mut u64> {
+    // SAFETY: the pointer is into the map. A race between CPUs only sends something twice.
+    SENT.get_ptr_mut(hash as u32 % SENT_STACKS).map(|sent| unsafe { &mut *sent })
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn walk_stack(slot: u32) -> u32 {
+extern "C" fn walk_stack(slot: u32, lineage: u32) -> u32 {
     let Some(scratch) = scratch::slot(slot) else { return CUT };
+    // SAFETY: the entry is copied at once, and any bytes are valid for it.
+    match unsafe { RUNTIMES.get(lineage) } {
+        Some(runtimes) => scratch.runtimes = *runtimes,
+        None => (scratch.runtimes.salt, scratch.runtimes.python.interpreters) = (0, 0),
+    }
+    let head = &mut scratch.frames.head;
+    head.layout ^= scratch.runtimes.salt;
+    head.stack = head.layout ^ u64::from(head.header.image);
     scratch.length = 0;
     scratch.buffer.head.value = NO_PAGE;
-    let mut end = MORE;
-    for _ in 0..MAX_FRAMES {
-        end = walk_frame(slot);
-        if end != MORE {
-            break;
-        }
+    let has_python = scratch.runtimes.python.interpreters != 0;
+    let end = walk_native(slot);
+    if has_python {
+        python::walk(slot);
     }
     if end == NO_RULE {
         send_memory(slot);
@@ -73,36 +97,51 @@ extern "C" fn walk_stack(slot: u32) -> u32 {
     // The top bit keeps a hash apart from the special values.
     let hash = mix(head.stack, end.into()) | 1 << 63;
     head.stack = hash;
-    if let Some(sent) = SENT.get_ptr_mut(hash as u32 % SENT_STACKS) {
-        // SAFETY: the pointer is into the map. A race between CPUs only sends a stack twice.
-        let sent = unsafe { &mut *sent };
-        if *sent != hash && send_frames(scratch, Wake::Later) {
-            *sent = hash;
-        }
+    if let Some(sent) = sent_entry(hash)
+        && *sent != hash
+        && send_frames(scratch, Wake::Later)
+    {
+        *sent = hash;
     }
     end
+}
+
+#[inline(always)]
+fn walk_native(slot: u32) -> u32 {
+    for _ in 0..=MAX_FRAMES {
+        let end = walk_frame(slot);
+        if end != MORE {
+            return end;
+        }
+    }
+    CUT
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn walk_frame(slot: u32) -> u32 {
-    let Some(scratch) = scratch::slot(slot) else { return CUT };
-    let head = &mut scratch.frames.head;
-    let pc = head.resume.pc;
-    let key = rule_key(head.layout, pc);
-    let cached = &mut scratch.rules[(key ^ key >> 10) as usize % CACHED_RULES];
+    let Some(scratch) = scratch::slot(slot).filter(|scratch| scratch.length < MAX_FRAMES as u64) else {
+        return CUT;
+    };
+    let pc = scratch.frames.head.resume.pc;
+    let key = rule_key(scratch.frames.head.layout, pc);
+    let Some(cached) = scratch::cached_rule(slot, key) else { return CUT };
     if cached.0 != key {
         // SAFETY: the rule is copied at once, and any bytes are a rule.
         let Some(rule) = (unsafe { RULES.get(key) }) else { return NO_RULE };
         *cached = (key, *rule);
     }
-    scratch.frames.addresses[scratch.length as usize % MAX_FRAMES] = pc & !INTERRUPTED;
-    scratch.length += 1;
-    head.stack = mix(head.stack, pc);
+    scratch.push(pc & !INTERRUPTED);
 
     let page = &raw mut scratch.buffer;
     // SAFETY: nothing else refers to the buffer during the step.
-    match cached.1.step(&mut head.resume, |address| stack_word(unsafe { &mut *page }, address)) {
+    let read = |address| stack_word(unsafe { &mut *page }, address);
+    if cached.1.kind == Rule::JAVA {
+        let [method, position] = Rule::java_words(&scratch.frames.head.resume, read);
+        scratch.push(method);
+        scratch.push(position);
+    }
+    match cached.1.step(&mut scratch.frames.head.resume, read) {
         Step::Caller => MORE,
         Step::Root => ROOT,
         Step::Cut => CUT,
@@ -123,14 +162,8 @@ fn stack_word(page: &mut BytesRecord, address: u64) -> u64 {
 }
 
 #[inline(always)]
-fn mix(hash: u64, value: u64) -> u64 {
-    let product = (hash ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    product ^ product >> 32
-}
-
-#[inline(always)]
 fn send_frames(scratch: &mut Scratch, wake: Wake) -> bool {
-    let frames = kernel::load(&scratch.length) % (2 * MAX_FRAMES as u64);
+    let frames = kernel::load(&scratch.length) % MAX_WORDS as u64;
     let sent = ring::is_below(7)
         && ring::send_prefix(&scratch.frames, size_of::<Frames>() as u64 + frames * 8, wake);
     if !sent {

@@ -84,7 +84,7 @@ fn syscall_exit(context: BtfTracePointContext) {
     if opens && !(may_create(&registers) && files::is_in_memory(files::open_file(result as u64))) {
         return;
     }
-    let Some(traced) = Traced::within(target) else { return };
+    let Some(mut traced) = Traced::within(target) else { return };
     let mut record = record(&traced, kind::SYSCALL_END, &registers, result as u64);
     if number == BRK {
         record.extra = traced.thread.previous_break;
@@ -99,7 +99,7 @@ fn syscall_exit(context: BtfTracePointContext) {
     if takes_memory && traced.is_in_allocator(registers.stack_pointer()) {
         record.header.flags = flag::IN_ALLOCATOR;
     } else if takes_memory {
-        record.stack = stack::capture(&record.header, traced.target.layout, registers.returning());
+        record.stack = stack::capture(&record.header, &mut traced, registers.returning());
     }
 
     let mut wake = Wake::Later;

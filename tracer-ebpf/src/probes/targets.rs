@@ -22,6 +22,8 @@ pub struct Thread {
     pub call: Call,
     /// The program break when `brk` was entered.
     pub previous_break: u64,
+    /// The address of its state in CPython, when that was last found.
+    pub python_thread: u64,
 }
 
 #[repr(C)]
@@ -33,6 +35,8 @@ pub struct Call {
     pub result_at: u64,
     /// The kind of record that its return gives, or zero for none.
     pub kind: u64,
+    /// For a call that may throw, and so has no return probe. Otherwise zero.
+    pub return_address: u64,
 }
 
 /// The current thread of a traced process.
@@ -86,7 +90,7 @@ impl Traced {
     /// Whether the thread, whose stack pointer is `sp`, is inside an allocator call.
     ///
     /// A `longjmp` can leave a call without its return being seen. A call that is really under way has the
-    /// kernel's return trampoline in place of its return address.
+    /// kernel's return trampoline in place of its return address, or without a return probe, that address.
     #[inline(always)]
     pub fn is_in_allocator(&self, sp: u64) -> bool {
         let entry_sp = self.thread.call.sp;
@@ -94,7 +98,8 @@ impl Traced {
             return false;
         }
         let trampoline: u64 = field!(kernel::current_task(), task_mm, mm_xol_area, xol_area_address);
-        trampoline != 0 && kernel::read_user_word(entry_sp) == trampoline
+        let word = kernel::read_user_word(entry_sp);
+        word != 0 && (word == trampoline || word == self.thread.call.return_address)
     }
 }
 
@@ -103,8 +108,8 @@ impl Traced {
 extern "C" fn introduce_thread() -> i32 {
     let Some(target) = current_target() else { return 0 };
     let tid = kernel::visible_id(kernel::current_task());
-    let call = Call { sp: 0, size: 0, result_at: 0, kind: 0 };
-    let thread = Thread { tid: tid.into(), call, previous_break: 0 };
+    let call = Call { sp: 0, size: 0, result_at: 0, kind: 0, return_address: 0 };
+    let thread = Thread { tid: tid.into(), call, previous_break: 0, python_thread: 0 };
     if THREADS.insert(kernel::current_ids().1, &thread, 0).is_err() {
         ring::count(Loss::TableFull);
         return 0;

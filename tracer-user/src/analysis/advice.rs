@@ -1,14 +1,16 @@
 //! What to try next, and what the report cannot see.
 
 use super::history::ProcessHistory;
-use super::{Ended, ProcessReport, Site, Verdict};
+use super::{Ended, ProcessReport, Site, Verdict, managed};
 use crate::ledger::{HeapProbes, Memory, ProcessSnapshot};
+use crate::stacks::{Language, is_in_runtime};
 use crate::units::Bytes;
 
 const NOTABLE: u64 = 4 << 20;
 
 /// How each runtime is told to keep its heap under a size.
-const HEAP_HINTS: [(&str, &str); 4] = [
+const HEAP_HINTS: [(&str, &str); 5] = [
+    ("Node", "--max-old-space-size={}"),
     ("Java", "-Xmx{}m"),
     ("Julia", "--heap-size-hint={}M"),
     ("Go", "GOMEMLIMIT={}MiB"),
@@ -18,7 +20,12 @@ const HEAP_HINTS: [(&str, &str); 4] = [
 pub fn advice(report: &ProcessReport, latest: &ProcessSnapshot) -> Option<String> {
     match report.verdict {
         Verdict::AllocatorRetention => Some(for_retention(report, latest).to_owned()),
+        // A smaller heap is no cure for objects that are kept, or for native memory.
+        Verdict::Leak if report.managed_heap.is_some() => for_leak(report).map(str::to_owned),
         Verdict::Leak => for_leak(report).map(str::to_owned).or_else(|| for_collector(report, latest)),
+        Verdict::GcSlack => for_wrappers(report, latest)
+            .or_else(|| for_collector(report, latest))
+            .or_else(|| for_slack(latest)),
         _ => for_collector(report, latest),
     }
 }
@@ -28,6 +35,9 @@ fn for_retention(report: &ProcessReport, latest: &ProcessSnapshot) -> &'static s
     let Some(free) = free else {
         return "These pages were given up with MADV_FREE. The kernel takes them when it needs them, so they cannot cause an OOM kill.";
     };
+    if free.arena_bytes.is_empty() {
+        return "Have its allocator give memory back sooner: MALLOC_CONF=background_thread:true for jemalloc, TCMALLOC_RELEASE_RATE=10 for tcmalloc, MIMALLOC_PURGE_DELAY=0 for mimalloc.";
+    }
     let largest = free.arena_bytes.iter().copied().max().unwrap_or(free.resident_bytes);
     if largest < free.resident_bytes / 2 {
         "Each thread's arena keeps its own free memory. Start it with MALLOC_ARENA_MAX=2, or call malloc_trim(0) after large frees."
@@ -48,12 +58,45 @@ fn for_leak(report: &ProcessReport) -> Option<&'static str> {
         Memory::SharedFiles => {
             Some("Files in memory last until they are removed. Unlink or close each when it is done with.")
         }
+        Memory::PoolPages | Memory::TouchedPages
+            if site.stack.iter().any(|frame| Language::of(frame) == Some(Language::Python))
+                && site.stack.first().is_some_and(|frame| is_in_runtime(frame)) =>
+        {
+            Some(
+                "Python's small objects show only as pages, and a line that makes temporaries can be the one that needs a new page. To see each object, start it with PYTHONMALLOC=malloc.",
+            )
+        }
+        _ if site.awaits_collection => Some(
+            "Garbage hides which line made the objects that are kept. Look for where their holder, named above, is added to.",
+        ),
         Memory::HeapPages => Some("Trace it with --mode exact to see which blocks are kept."),
         Memory::Mappings if site.stack.iter().any(|frame| frame.function.contains("pthread_create")) => {
             Some("A thread keeps its stack until it is joined. Join or detach each one.")
         }
         _ => None,
     }
+}
+
+fn for_wrappers(report: &ProcessReport, latest: &ProcessSnapshot) -> Option<String> {
+    let class = &managed::dead_wrappers(&report.sites.first()?.stack, &latest.context)?.class;
+    let remedy = if class == "java.nio.DirectByteBuffer" {
+        "Reuse the buffers, or set -XX:MaxDirectMemorySize"
+    } else {
+        "Close each one when it is done with"
+    };
+    Some(format!(
+        "Each {class} frees its native memory only when it is collected, and that memory brings no collection nearer. {remedy}."
+    ))
+}
+
+fn for_slack(latest: &ProcessSnapshot) -> Option<String> {
+    let (_, hint) =
+        HEAP_HINTS.iter().find(|(runtime, _)| latest.context.runtime.as_deref() == Some(runtime))?;
+    Some(format!(
+        "Reuse the objects, or bound the heap with {}. Without a bound, it is sized by the machine's {}.",
+        hint.replace("{}", "<size>"),
+        Bytes(latest.context.machine_bytes)
+    ))
 }
 
 /// A collector that sizes its heap by the machine lets garbage pile up beyond the job's limit.
@@ -85,7 +128,21 @@ pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
         )),
         _ => {}
     }
+    for runtime in report.runtimes.iter().filter(|runtime| !runtime.supported) {
+        notes.push(format!(
+            "leakbpf cannot read this build of {} {}, so its stacks have native frames only.",
+            runtime.name, runtime.version
+        ));
+    }
     let overhead = &report.overhead;
+    let is_foreign =
+        report.allocator.is_some() && latest.account.free_heap.as_ref().is_none_or(|free| free.is_derived);
+    if is_foreign && report.duration_s >= 1.0 {
+        notes.push(match latest.account.free_heap {
+Some(_) => "Its allocator's records cannot be read. The freed memory is what the traced blocks leave over of the heap's growth, and includes rounding.",
+None => "Its allocator's records cannot be read, so freed memory that it keeps is not known. --mode exact derives it.",
+}.into());
+    }
     if report.allocator.is_some() && overhead.heap_traced_percent < 100.0 {
         notes.push(format!(
             "To stay within its budget, leakbpf saw heap calls for {:.1}% of the time. Sizes with ~ are estimates; --mode exact sees every call.",

@@ -8,37 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::{Finding, Shape, Site};
 use crate::ledger::Memory;
-use crate::stacks::Frame;
+use crate::stacks::{Frame, Language, is_in_library, is_in_runtime};
 
-const SYSTEM_DIRECTORIES: [&str; 5] = ["/lib", "/usr/lib", "/usr/local/lib", "/usr/include", "/rustc/"];
-const PACKAGE_DIRECTORIES: [&str; 4] =
-    ["/site-packages/", "/dist-packages/", "/.cargo/registry/", "/include/c++/"];
-const RUNTIME_MODULES: [&str; 8] =
-    ["libc.so", "libc-", "ld-linux", "ld-musl", "libstdc++", "libc++", "libgcc_s", "libpthread"];
-/// Functions that only pass a request on, wherever they are linked.
-const WRAPPERS: [&str; 9] =
-    ["operator new", "std::", "__gnu_cxx::", "alloc::", "<alloc::", "core::", "<core::", "__rust", "__rdl_"];
-const WRAPPER_NAMES: [&str; 4] = ["xmalloc", "xcalloc", "xrealloc", "xstrdup"];
-
-fn is_system_path(path: &Option<String>) -> bool {
-    path.as_ref().is_some_and(|path| {
-        let path = format!("{path}/");
-        SYSTEM_DIRECTORIES.iter().any(|start| path.starts_with(start))
-            || PACKAGE_DIRECTORIES.iter().any(|part| path.contains(part))
-    })
-}
-
-/// Whether a frame is in the C, C++ or Rust runtime.
-pub fn is_runtime(frame: &Frame) -> bool {
-    frame.module.as_ref().is_some_and(|module| RUNTIME_MODULES.iter().any(|start| module.starts_with(start)))
-        || WRAPPERS.iter().any(|start| frame.function.starts_with(start))
-        || WRAPPER_NAMES.contains(&frame.function.as_str())
-        || frame.function == "_start"
-}
-
-/// Whether a frame is outside the system's libraries, headers and installed packages.
 pub fn is_users_code(frame: &Frame) -> bool {
-    !is_runtime(frame) && !is_system_path(&frame.file) && !is_system_path(&frame.module_directory)
+    !is_in_library(frame)
 }
 
 /// The innermost frame that is the user's and has a line, or else the best that there is.
@@ -48,9 +21,11 @@ pub fn headline(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
     let is_installed = |frame: &Frame| {
         frame.module_directory.as_deref().is_some_and(|path| matches!(path, "/usr/bin" | "/usr/sbin"))
     };
-    find(&|frame| is_users_code(frame) && frame.line.is_some())
+    find(&|frame| is_users_code(frame) && (frame.line.is_some() || Language::of(frame).is_some()))
         .or_else(|| find(&|frame| is_users_code(frame) && !is_installed(frame)))
-        .or_else(|| find(&|frame| !is_runtime(frame)))
+        .or_else(|| find(&|frame| Language::of(frame).is_some() && !is_in_runtime(frame)))
+        .or_else(|| find(&|frame| !is_in_runtime(frame)))
+        .or_else(|| find(&|frame| Language::of(frame).is_some()))
         .or(stack.first())
 }
 

@@ -49,6 +49,11 @@ pub struct Sample {
     pub free: i64,
     pub cgroup_shmem: u64,
     pub cgroup_kernel: u64,
+    /// In a collected heap: the number of the reading, the reachable bytes, and their part in heap blocks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reachable: Option<(u32, u64, u64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_collection: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -175,6 +180,11 @@ impl ProcessHistory {
             free,
             cgroup_shmem: cgroup.unmapped_shmem_bytes,
             cgroup_kernel: cgroup.kernel_bytes,
+            reachable: context
+                .reachable
+                .as_ref()
+                .map(|found| (found.reading, found.bytes, found.block_bytes)),
+            after_collection: context.after_collection,
         }
     }
 

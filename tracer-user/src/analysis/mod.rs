@@ -4,6 +4,7 @@
 mod advice;
 mod findings;
 mod history;
+mod managed;
 mod report;
 mod sites;
 mod suppressions;
@@ -16,7 +17,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use findings::{is_runtime, is_users_code};
+pub use findings::is_users_code;
 pub use history::History;
 pub use report::*;
 pub use suppressions::Suppressions;
@@ -77,8 +78,10 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
     let (latest, losses): (_, &Losses) = (&history.latest, &trace.history.losses);
     let (account, cost) = (&latest.account, &latest.cost);
     let percent = |share: f64| (share * 1e4).round() / 1e2;
-    let assessed = sites::assess(history, &trace.names, suppressions);
-    let judgement = verdict::judge(history, &assessed, losses);
+    let mut assessed = sites::assess(history, &trace.names, suppressions);
+    let managed = managed::Managed::of(history);
+    managed.iter().for_each(|managed| managed.discount(&mut assessed));
+    let judgement = verdict::judge(history, &assessed, managed.as_ref(), losses);
     let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);
     let (ended, exit_code, signal) = match latest.ended {
         None => (None, None, None),
@@ -134,6 +137,10 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
             HeapProbes::On { allocator, .. } => Some(allocator.clone()),
             _ => None,
         },
+        runtimes: (latest.context.runtimes.iter().cloned())
+            .map(|found| Runtime { name: found.name, version: found.version, supported: found.is_known })
+            .collect(),
+        managed_heap: managed_heap(history),
         advice: None,
         notes: Vec::new(),
         threads: threads(&sites),
@@ -143,6 +150,27 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
     report.advice = advice::advice(&report, latest);
     report.notes = advice::notes(&report, history);
     report
+}
+
+fn managed_heap(history: &ProcessHistory) -> Option<ManagedHeap> {
+    let context = &history.latest.context;
+    let (now, (_, first, _)) =
+        (context.reachable.clone()?, history.samples.iter().find_map(|sample| sample.reachable)?);
+    let wrappers = now.wrappers.into_iter();
+    Some(ManagedHeap {
+        runtime: context.runtime.clone()?,
+        reachable_bytes: now.bytes,
+        reachable_growth_bytes: now.bytes as i64 - first as i64,
+        growing_types: now.growing_types,
+        growing_holders: now.growing_holders,
+        wrappers: wrappers
+            .map(|found| Wrappers {
+                class: found.class,
+                reachable_growth: found.live_growth,
+                dead: found.dead,
+            })
+            .collect(),
+    })
 }
 
 fn threads(sites: &[Site]) -> Vec<Thread> {

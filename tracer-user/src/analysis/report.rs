@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::ids::{Pid, Tid};
-use crate::ledger::{Breakdown, Cgroup, Losses, Memory};
+use crate::ledger::{Breakdown, Cgroup, Growth, Losses, Memory};
 use crate::stacks::Frame;
 
 pub const SCHEMA: u32 = 1;
@@ -38,6 +38,7 @@ pub struct Quality {
 pub enum Verdict {
     Leak,
     AllocatorRetention,
+    GcSlack,
     Plateau,
     Inconclusive,
     Stable,
@@ -78,6 +79,8 @@ pub struct ProcessReport {
     pub overhead: Overhead,
     /// The modules whose allocator calls were traced.
     pub allocator: Option<String>,
+    pub runtimes: Vec<Runtime>,
+    pub managed_heap: Option<ManagedHeap>,
     pub advice: Option<String>,
     /// What the figures leave out.
     pub notes: Vec<String>,
@@ -85,6 +88,33 @@ pub struct ProcessReport {
     pub findings: Vec<Finding>,
     /// The likeliest cause first.
     pub sites: Vec<Site>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Runtime {
+    pub name: String,
+    pub version: String,
+    /// Its frames are named.
+    pub supported: bool,
+}
+
+/// What the program can still reach in a collected heap.
+#[derive(Debug, Serialize)]
+pub struct ManagedHeap {
+    pub runtime: String,
+    pub reachable_bytes: u64,
+    pub reachable_growth_bytes: i64,
+    pub growing_types: Vec<Growth>,
+    pub growing_holders: Vec<Growth>,
+    pub wrappers: Vec<Wrappers>,
+}
+
+/// Objects that own native memory.
+#[derive(Debug, Serialize)]
+pub struct Wrappers {
+    pub class: String,
+    pub reachable_growth: i64,
+    pub dead: u64,
 }
 
 /// What the trace cost the process, in percent of its wall-clock time.
@@ -165,7 +195,7 @@ impl From<Memory> for Kind {
         match memory {
             Memory::Blocks => Self::Heap,
             Memory::Mappings | Memory::SharedFiles => Self::Mapping,
-            Memory::TouchedPages | Memory::HeapPages | Memory::CopiedPages => Self::Pages,
+            Memory::TouchedPages | Memory::HeapPages | Memory::CopiedPages | Memory::PoolPages => Self::Pages,
         }
     }
 }
@@ -201,6 +231,8 @@ pub struct Site {
     pub replacing_bytes: u64,
     /// Free resident heap that lies under the site's blocks.
     pub pins_bytes: u64,
+    /// It holds dead objects, or native memory that they own.
+    pub awaits_collection: bool,
     pub suppressed: bool,
     pub truncated: bool,
     pub threads: Vec<ThreadShare>,

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::history::{ProcessHistory, Sample};
+use super::managed::{self, Role};
 use super::trend::{self, Point, Trend};
 use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
 use crate::ids::{StackId, Tid};
@@ -29,6 +30,11 @@ pub struct Assessed<'a> {
     pub burdens: Vec<f64>,
     pub trend: Trend,
     pub is_suppressed: bool,
+    pub role: Role,
+    /// It holds dead objects, which wait for a collector.
+    pub is_garbage: bool,
+    /// Its largest burden.
+    pub most: f64,
 }
 
 impl Assessed<'_> {
@@ -81,11 +87,23 @@ pub fn assess<'a>(
             trend = trend_of_survivors(&held, history).filter(Trend::is_growing).unwrap_or(trend);
         }
         let is_suppressed = suppressions.matches(stack);
+        let role = managed::role(memory, &stack.frames, &history.latest.context);
+        let most = burdens.iter().copied().fold(0.0, f64::max);
         if !is_suppressed {
             let key = findings::cause(&stack.frames, memory);
             causes.entry(key).or_default().add(sites.len(), &std::mem::take(&mut burdens));
         }
-        sites.push(Assessed { memory, stack, held, burdens, trend, is_suppressed });
+        sites.push(Assessed {
+            memory,
+            stack,
+            held,
+            burdens,
+            trend,
+            is_suppressed,
+            role,
+            is_garbage: false,
+            most,
+        });
     }
     causes
         .values()
@@ -148,7 +166,11 @@ pub fn rank(
     latest: &ProcessSnapshot,
     names: &Names,
 ) -> Vec<Site> {
-    sites.retain(|site| site.held.count > 0 || site.held.retained > 0);
+    // The last sample may come just after a collection.
+    let garbage =
+        |site: &Assessed| if verdict == Verdict::GcSlack && site.is_garbage { site.most as u64 } else { 0 };
+    sites
+        .retain(|site| site.held.count > 0 || site.held.retained > 0 || garbage(site) as f64 >= NOTABLE_RISE);
     sites.sort_by_cached_key(|site| {
         let pins = if verdict == Verdict::AllocatorRetention { site.held.pins } else { 0 };
         let is_suspect =
@@ -157,7 +179,7 @@ pub fn rank(
         let pins = if pins as f64 >= NOTABLE_RISE { pins } else { 0 };
         (
             site.is_suppressed,
-            Reverse((pins, rate, site.held.burden(), site.held.resident, site.held.retained)),
+            Reverse((pins, garbage(site), rate, site.held.burden(), site.held.resident, site.held.retained)),
         )
     });
     sites.into_iter().map(|site| describe(site, latest, names)).collect()
@@ -189,6 +211,7 @@ fn describe(site: Assessed, latest: &ProcessSnapshot, names: &Names) -> Site {
         }),
         replacing_bytes: site.held.replacing,
         pins_bytes: site.held.pins,
+        awaits_collection: site.is_garbage,
         suppressed: site.is_suppressed,
         truncated: site.stack.is_cut,
         threads,

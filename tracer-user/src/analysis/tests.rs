@@ -17,7 +17,7 @@ pub fn stack(functions: &[&str]) -> NamedStack {
         line: Some(line),
         module: Some("app".into()),
         module_directory: Some("/src".into()),
-        inlined: false,
+        ..Frame::default()
     };
     NamedStack { frames: functions.iter().zip(10..).map(frame).map(Arc::new).collect(), is_cut: false }
 }
@@ -210,4 +210,52 @@ fn growth_that_is_spread_over_stacks_through_one_line_is_one_growing_finding() {
         first.retained_bytes > 20 * MIB && first.growth_bytes_per_s.abs_diff(MIB as i64) < MIB / 10,
         "{first:?}"
     );
+}
+
+/// A Julia process whose first site is in its pools, and whose reachable objects take `reachable(seconds)` MiB.
+fn with_collector(sites: impl Fn(f64) -> Vec<f64>, reachable: impl Fn(f64) -> Option<f64>) -> ProcessReport {
+    judged(&trace(sites, |snapshot| {
+        let (time, process) = (snapshot.time, process(snapshot));
+        process
+            .sites
+            .iter_mut()
+            .filter(|site| site.id.stack == StackId(1))
+            .for_each(|site| site.id.memory = Memory::PoolPages);
+        process.context.runtime = Some("Julia".into());
+        process.context.reachable = reachable(time.seconds()).map(|mebibytes| Reachable {
+            reading: time.0 as u32 / 1000,
+            bytes: (mebibytes * MIB as f64) as u64,
+            ..Reachable::default()
+        });
+        process.context.cgroup =
+            Some(Cgroup { limit_bytes: Some(1 << 30), headroom_bytes: Some(100 * MIB), ..Cgroup::default() });
+    }))
+}
+
+#[test]
+fn garbage_that_climbs_toward_a_limit_is_no_leak_and_the_advice_has_the_limit() {
+    let found = with_collector(|t| vec![10.0 * t], |_| Some(50.0));
+    assert_eq!((found.verdict, found.sites[0].awaits_collection), (Verdict::GcSlack, true));
+    assert!(found.seconds_to_limit.is_some_and(|seconds| (9.0..11.0).contains(&seconds)));
+    assert!(found.advice.unwrap().contains("--heap-size-hint=768M"));
+}
+
+#[test]
+fn a_collected_heap_that_cannot_be_marked_is_never_called_a_leak() {
+    assert_eq!(with_collector(|t| vec![10.0 * t], |_| None).verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn a_native_leak_ranks_above_far_more_garbage() {
+    let found = with_collector(|t| vec![10.0 * t, t], |_| Some(50.0));
+    assert_eq!((found.verdict, found.sites[0].stack[0].function.as_str()), (Verdict::Leak, "site1"));
+}
+
+#[test]
+fn a_site_is_blamed_for_kept_objects_only_if_it_took_about_as_much() {
+    for (site_rate, is_blamed) in [(1.5, true), (20.0, false)] {
+        let found = with_collector(|t| vec![site_rate * t], |t| Some(50.0 + t));
+        assert_eq!((found.verdict, found.sites[0].growth_bytes_per_s > 0), (Verdict::Leak, is_blamed));
+        assert!(found.growth_bytes_per_s.abs_diff(MIB as i64) < MIB / 10);
+    }
 }

@@ -2,11 +2,13 @@
 
 pub mod cfi;
 pub mod epilogue;
+pub mod flow;
+pub mod object;
 pub mod prologue;
 
 use iced_x86::{Instruction, InstructionInfoFactory, OpAccess, Register};
 
-pub const ELF_MACHINE: u16 = object::elf::EM_X86_64;
+pub const ELF_MACHINE: u16 = ::object::elf::EM_X86_64;
 
 /// The system call that return probes make the target issue, from Linux 6.11.
 pub const URETPROBE_SYSCALL: u32 = 335;

@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tracer_ebpf::unwind::{INTERRUPTED, Rule};
-
 use super::modules::{Binary, Modules};
 use crate::host::{Mapping, Process, Root, with_inode};
 use crate::ids::{Address, FileOffset, Pid, Span, length};
-use crate::stacks::{CodeMap, Module};
+use crate::stacks::{CodeMap, Module, Placed};
 
 /// JIT code belongs to no module, and must not have the mappings read for every new address.
 const REREAD_PAUSE: Duration = Duration::from_secs(1);
@@ -24,11 +22,13 @@ pub struct NamedFile {
 
 #[derive(Clone)]
 pub struct Code {
-    pid: Pid,
+    pub pid: Pid,
     pub root: Arc<Root>,
     pub map: CodeMap,
     /// Every module that defines `malloc`. A wrapper and what it wraps are both probed, and nested calls count once.
     pub allocators: Vec<Arc<Binary>>,
+    /// Every module that has a language runtime.
+    pub runtimes: Vec<(Arc<Binary>, Placed)>,
     pub has_go: bool,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
@@ -45,6 +45,8 @@ pub enum Route {
     AllocatorLibrary,
     /// It is all in the dynamic loader, which is starting the program.
     Loader,
+    /// A runtime's own module made the call, directly or through the C library. It is counted among `runtimes`.
+    Runtime(usize),
 }
 
 impl Code {
@@ -54,6 +56,7 @@ impl Code {
             root,
             map: CodeMap::default(),
             allocators: Vec::new(),
+            runtimes: Vec::new(),
             has_go: false,
             loader: None,
             last_miss: None,
@@ -66,22 +69,30 @@ impl Code {
 
     /// The inode of the file that has glibc's allocator, if no other can be serving the process.
     pub fn glibc_inode(&self) -> Option<u64> {
-        if let [only] = &self.allocators[..] { only.is_glibc.then_some(only.inode) } else { None }
+        if let [only] = &self.allocators[..] {
+            only.allocator.as_ref()?.is_glibc.then_some(only.inode)
+        } else {
+            None
+        }
     }
 
     /// Whether the probe on a `malloc` or a `free` is of the slow kind.
     pub fn is_single_stepped(&self) -> bool {
         self.allocators
             .iter()
-            .flat_map(|binary| &binary.entry_points)
+            .flat_map(|binary| binary.entry_points())
             .any(|point| point.rank < 2 && !point.is_emulated)
     }
 
     fn place(&mut self, span: Span, binary: &Arc<Binary>, start: u64) {
-        self.map.insert(span, Arc::clone(&binary.module), start);
+        self.map.insert(span.clone(), Arc::clone(&binary.module), start);
         self.has_go |= binary.is_go;
-        if !binary.entry_points.is_empty() && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary))
-        {
+        if binary.runtime.is_some() && !self.runtimes.iter().any(|(known, _)| Arc::ptr_eq(known, binary)) {
+            let placed =
+                Placed { module: Arc::clone(&binary.module), bias: span.start.0.wrapping_sub(start) };
+            self.runtimes.push((Arc::clone(binary), placed));
+        }
+        if binary.allocator.is_some() && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary)) {
             self.allocators.push(Arc::clone(binary));
         }
     }
@@ -156,17 +167,12 @@ impl Code {
         Some(())
     }
 
-    pub fn rule(&mut self, modules: &mut Modules, pc: u64) -> Rule {
-        let (pc, is_interrupted) = (pc & !INTERRUPTED, pc & INTERRUPTED != 0);
-        if self.map.find(Address(pc)).is_none()
-            && self.last_miss.is_none_or(|time| time.elapsed() > REREAD_PAUSE)
-        {
+    /// For an address that no known module has.
+    pub fn look_again(&mut self, modules: &mut Modules) {
+        if self.last_miss.is_none_or(|time| time.elapsed() > REREAD_PAUSE) {
             self.reread(modules);
             self.last_miss = Some(Instant::now());
         }
-        self.map
-            .find(Address(pc))
-            .map_or(Rule::of_kind(Rule::CUT), |(module, address)| module.rule(address, is_interrupted))
     }
 
     pub fn route(&self, frames: &[u64]) -> Route {
@@ -174,7 +180,7 @@ impl Code {
         let allocator = |module| self.allocators.iter().find(|binary| Arc::ptr_eq(&binary.module, module));
         let is_entry_point = |(module, address)| {
             allocator(module).is_some_and(|binary| {
-                binary.entry_points.iter().any(|point| point.addresses.contains(&address))
+                binary.allocator.iter().flat_map(|found| &found.code).any(|part| part.contains(&address))
             })
         };
         let is_loader = |(module, _)| self.loader.as_ref().is_some_and(|loader| Arc::ptr_eq(loader, module));
@@ -186,7 +192,9 @@ impl Code {
         } else if (3..frames.len()).contains(&in_library) {
             Route::AllocatorLibrary
         } else {
-            Route::Program
+            let runtime =
+                |module| self.runtimes.iter().position(|(binary, _)| Arc::ptr_eq(&binary.module, module));
+            places().take(2).find_map(|place| runtime(place?.0)).map_or(Route::Program, Route::Runtime)
         }
     }
 }

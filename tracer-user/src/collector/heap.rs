@@ -47,7 +47,7 @@ impl Heap {
             let ended = || "it ended before probes could be attached".to_owned();
             let process = Process::find(pid).ok_or_else(ended)?;
             let attachment =
-                probes.attach(process, &binary.module.handle(), &binary.entry_points).map_err(|error| {
+                probes.attach(process, &binary.module.handle(), binary.entry_points()).map_err(|error| {
                     let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
                     Process::find(pid).map_or_else(ended, |_| failure())
                 })?;

@@ -5,6 +5,7 @@ mod budget;
 mod code;
 mod governor;
 mod heap;
+mod languages;
 mod lessons;
 mod modules;
 mod records;
@@ -18,14 +19,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::host::allocator::Custom;
 use crate::host::{CensusTaker, Process, Root, limits};
 use crate::ids::{Pid, ProcessId, StackId};
 use crate::ledger::{Change, HeapProbes, Ledger, Snapshot, Start, Time};
 use crate::probes::{Drain, Probes, Record, monotonic_ns};
+use crate::runtimes::Watcher;
 use crate::stacks::{RawStack, StackTable};
 use budget::{Budget, Treasury};
 use code::{Code, NamedFile};
 use heap::Heap;
+use languages::Languages;
 use lessons::Lessons;
 use modules::Modules;
 use rounds::{Round, Schedule};
@@ -48,6 +52,7 @@ pub struct Update {
 struct Tracked {
     code: Code,
     heap: Heap,
+    languages: Languages,
     stacks: ThreadStacks,
     census: CensusTaker,
     budget: Budget,
@@ -64,6 +69,7 @@ pub struct Collector {
     /// The files of programs whose exec record is yet to come.
     programs: FxHashMap<ProcessId, NamedFile>,
     lessons: Lessons,
+    watcher: Watcher,
     stacks: StackTable,
     sent_stacks: FxHashSet<StackId>,
     /// Processes that records have named and that cannot be found.
@@ -74,7 +80,7 @@ pub struct Collector {
 
 impl Collector {
     /// `budget` is the share of its time that tracing may cost a process, if there is a bound.
-    pub fn new(probes: Probes, budget: Option<f64>, max_memory: u64) -> Self {
+    pub fn new(probes: Probes, budget: Option<f64>, max_memory: u64, allocators: Vec<Custom>) -> Self {
         Self {
             processes: FxHashMap::default(),
             probes,
@@ -82,9 +88,10 @@ impl Collector {
             treasury: Treasury::new(budget),
             max_blocks: (max_memory.saturating_sub(BASE_MEMORY).max(max_memory / 8) / BYTES_PER_BLOCK)
                 as usize,
-            modules: Modules::default(),
+            modules: Modules::new(allocators),
             programs: FxHashMap::default(),
             lessons: Lessons::default(),
+            watcher: Watcher::default(),
             stacks: StackTable::new(),
             sent_stacks: FxHashSet::default(),
             strangers: FxHashSet::default(),
@@ -105,7 +112,9 @@ impl Collector {
         let census = tracked.census.take(process, &tracked.code.root, &[], false);
         let mut census = census.context("it has already ended; choose a running process")?;
         crate::host::read_contexts([(process, &mut census)].into_iter());
-        let id = self.probes.follow(process.pid)?;
+        tracked.languages.start(&tracked.code);
+        tracked.languages.survey(&mut tracked.code, &mut census, &mut self.watcher, &mut self.probes);
+        let id = self.follow(process, &mut tracked)?;
         self.admit(id, monotonic_ns(), process.name(), Start::Attached, tracked);
         self.ledger.apply(id, self.time(monotonic_ns()), Change::Census(Box::new(census)));
         Ok(id)
@@ -113,9 +122,21 @@ impl Collector {
 
     /// Starts tracing a process that is held before its first instruction.
     pub fn attach_new(&mut self, process: Process) -> Result<ProcessId> {
-        let tracked = self.inspect(process)?;
-        let id = self.probes.follow(process.pid)?;
+        let mut tracked = self.inspect(process)?;
+        let id = self.follow(process, &mut tracked)?;
         self.admit(id, monotonic_ns(), process.name(), Start::Executed { replacing: None }, tracked);
+        Ok(id)
+    }
+
+    fn follow(&mut self, process: Process, tracked: &mut Tracked) -> Result<ProcessId> {
+        let (id, lineage) = self.probes.follow(process.pid, |probes, lineage| {
+            tracked.languages.lineage = lineage;
+            tracked.languages.start(&tracked.code);
+            tracked.languages.tell(probes);
+        })?;
+        if lineage != tracked.languages.lineage {
+            self.probes.remove_runtimes(std::mem::replace(&mut tracked.languages.lineage, lineage));
+        }
         Ok(id)
     }
 
@@ -123,15 +144,16 @@ impl Collector {
         let root = process
             .root()
             .map_err(|error| anyhow::anyhow!("cannot open its root: {}", crate::os_reason(&error)))?;
-        let mut tracked = self.track(Code::new(process.pid, Arc::new(root)));
+        let mut tracked = self.track(Code::new(process.pid, Arc::new(root)), 0);
         tracked.code.reread(&mut self.modules);
         tracked.census.allocator_inode = tracked.code.glibc_inode();
         Ok(tracked)
     }
 
-    fn track(&self, code: Code) -> Tracked {
+    fn track(&self, code: Code, lineage: u32) -> Tracked {
         let budget = self.treasury.new_budget();
         Tracked {
+            languages: Languages::new(code.pid, lineage),
             code,
             heap: Heap::default(),
             stacks: ThreadStacks::default(),
@@ -150,7 +172,29 @@ impl Collector {
     pub fn probe_heap(&mut self, id: ProcessId) -> HeapProbes {
         let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
         tracked.code.reread(&mut self.modules);
+        self.start_languages(id);
         self.update_heap(id, None)
+    }
+
+    fn start_languages(&mut self, id: ProcessId) {
+        if let Some(Tracked { code, languages, .. }) = self.processes.get_mut(&id)
+            && languages.start(code)
+        {
+            languages.tell(&mut self.probes);
+        }
+    }
+
+    /// Takes a process out, and with the last of a lineage, what the probes know of that.
+    fn remove(&mut self, id: ProcessId) -> Option<Tracked> {
+        let tracked = self.processes.remove(&id)?;
+        if self.processes.values().all(|other| other.languages.lineage != tracked.languages.lineage) {
+            self.probes.remove_runtimes(tracked.languages.lineage);
+        }
+        Some(tracked)
+    }
+
+    pub fn unmatched_allocators(&self) -> impl Iterator<Item = &Custom> {
+        self.modules.unmatched()
     }
 
     /// `needed_ns` is when the process could first call its newest allocator, if that was during the trace.

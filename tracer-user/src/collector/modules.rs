@@ -7,28 +7,49 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::host::allocator::{self, EntryPoint};
+use crate::host::allocator::{self, Allocator, Custom, EntryPoint};
 use crate::host::{self, Root};
+use crate::runtimes::{self, Starter};
 use crate::stacks::Module;
 
 /// A module, with what it means for tracing.
 pub struct Binary {
     pub module: Arc<Module>,
     pub inode: u64,
-    /// Empty unless it has an allocator.
-    pub entry_points: Vec<EntryPoint>,
-    pub is_glibc: bool,
+    pub allocator: Option<Allocator>,
+    pub runtime: Option<Starter>,
     pub is_go: bool,
 }
 
-#[derive(Default)]
+impl Binary {
+    pub fn entry_points(&self) -> &[EntryPoint] {
+        self.allocator.as_ref().map_or(&[], |allocator| &allocator.entry_points)
+    }
+}
+
 pub struct Modules {
+    customs: Vec<Custom>,
     /// By device, inode and time of change.
     files: FxHashMap<(u64, u64, i64, i64), Option<Arc<Binary>>>,
     vdso: Option<File>,
 }
 
 impl Modules {
+    pub fn new(customs: Vec<Custom>) -> Self {
+        Self { customs, files: FxHashMap::default(), vdso: None }
+    }
+
+    /// The allocators that the user has named, and that no module has had so far.
+    pub fn unmatched(&self) -> impl Iterator<Item = &Custom> {
+        self.customs.iter().filter(|custom| {
+            !self.files.values().flatten().any(|binary| {
+                let has_prefix =
+                    binary.allocator.as_ref().is_some_and(|found| found.prefixes.contains(&custom.prefix));
+                has_prefix && binary.module.name().contains(&custom.library)
+            })
+        })
+    }
+
     pub fn open(&mut self, file: File, path: &Path, root: &Arc<Root>) -> Option<Arc<Binary>> {
         let about = file.metadata().ok()?;
         let entry = self.files.entry((about.dev(), about.ino(), about.mtime(), about.mtime_nsec()));
@@ -36,14 +57,12 @@ impl Modules {
             let module = Module::open(file, path, Arc::clone(root));
             let module =
                 module.inspect_err(|error| log::debug!("cannot read {}: {error}", path.display())).ok()?;
-            let (entry_points, is_go) = (allocator::entry_points(&module), allocator::is_go(&module));
-            let is_glibc = !entry_points.is_empty() && allocator::is_glibc(&module);
             Some(Arc::new(Binary {
-                module: Arc::new(module),
                 inode: about.ino(),
-                entry_points,
-                is_glibc,
-                is_go,
+                allocator: Allocator::of(&module, &self.customs),
+                runtime: runtimes::detect(&module),
+                is_go: allocator::is_go(&module),
+                module: Arc::new(module),
             }))
         });
         binary.clone()

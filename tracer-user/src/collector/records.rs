@@ -70,11 +70,12 @@ impl Collector {
                 if tracked.code.allocators.len() != allocators {
                     self.update_heap(id, Some(header.time_ns));
                 }
-                return;
+                return self.start_languages(id);
             }
             Record::StackPage { start, bytes } => {
                 return tracked.stacks.add_page(&header, Address(start), bytes);
             }
+            Record::PythonCode { word, bytes } => return tracked.languages.learn(header.flags, word, bytes),
             Record::Frames(head, frames) => return self.handle_frames(id, &head, frames),
             Record::File { inode, path } => {
                 return tracked
@@ -89,16 +90,18 @@ impl Collector {
     }
 
     fn handle_frames(&mut self, id: ProcessId, head: &Frames, mut frames: Vec<u64>) {
-        let Some(Tracked { code, stacks, .. }) = self.processes.get_mut(&id) else { return };
+        let Some(Tracked { code, stacks, languages, .. }) = self.processes.get_mut(&id) else { return };
         let mut is_rooted = head.header.flags & flag::ROOTED != 0;
         if head.stack == STACK_SENT {
             is_rooted = stacks::unwind(head.resume, &stacks.take_memory(&head.header), &mut frames, |pc| {
-                self.lessons.rule(&mut self.probes, head.layout, pc, || code.rule(&mut self.modules, pc))
+                self.lessons
+                    .rule(&mut self.probes, head.layout, pc, || languages.rule(code, &mut self.modules, pc))
             });
         }
         let route = code.route(&frames);
         let outside = if let Route::Allocator(inside) = route { &frames[inside..] } else { &frames };
-        stacks.add_stack(head, Resolved { id: self.stacks.intern(&code.map, outside, !is_rooted), route });
+        let items = languages.name(code, outside, &mut is_rooted);
+        stacks.add_stack(head, Resolved { id: self.stacks.intern(&code.map, items, !is_rooted), route });
     }
 
     fn handle_newcomer(&mut self, id: ProcessId, header: Header, record: Record) {
@@ -119,7 +122,8 @@ impl Collector {
     fn adopt(&mut self, id: ProcessId) -> Option<()> {
         (self.probes.losses().process_events > 0).then_some(())?;
         let process = Process::find(id.pid)?;
-        let tracked = self.inspect(process).ok()?;
+        let mut tracked = self.inspect(process).ok()?;
+        self.follow(process, &mut tracked).ok()?;
         if let Some(&former) = self.processes.keys().find(|known| known.pid == id.pid) {
             self.end(former, crate::probes::monotonic_ns(), Ending::Unknown, None);
         }
@@ -131,8 +135,11 @@ impl Collector {
     fn handle_fork(&mut self, id: ProcessId, fork: &Fork, name: String) {
         let parent_id = process_id(fork.parent_pid, fork.parent_image);
         let Some(parent) = self.processes.get(&parent_id) else { return };
-        let mut tracked =
-            Tracked { census: parent.census.forked(), ..self.track(parent.code.forked(id.pid)) };
+        let mut tracked = Tracked {
+            census: parent.census.forked(),
+            ..self.track(parent.code.forked(id.pid), parent.languages.lineage)
+        };
+        tracked.languages.start(&tracked.code);
         if !tracked.budget.governor.is_open && parent.budget.governor.is_open {
             // The child has copies of its parent's breakpoints. They only go when a probe of its own does.
             tracked.heap.anticipate(&mut self.probes, id.pid, &tracked.code.allocators);
@@ -148,11 +155,11 @@ impl Collector {
         let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
             return;
         };
-        let mut tracked = self.track(Code::new(id.pid, root));
+        let mut tracked = self.track(Code::new(id.pid, root), id.image);
 
         // After vfork the previous process is the parent, which lives on.
         let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
-        if let Some(previous) = replacing.and_then(|previous| self.processes.remove(&previous)) {
+        if let Some(previous) = replacing.and_then(|previous| self.remove(previous)) {
             tracked.budget = previous.budget;
             if exec.header.flags & flag::NEW_LEADER == 0 {
                 tracked.heap = previous.heap.after_exec();
@@ -167,6 +174,7 @@ impl Collector {
             tracked.heap.anticipate(&mut self.probes, id.pid, &previous.allocators);
         }
         self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, tracked);
+        self.start_languages(id);
         self.update_heap(id, Some(exec.header.time_ns));
     }
 
@@ -191,7 +199,7 @@ impl Collector {
 
     pub(super) fn end(&mut self, id: ProcessId, at_ns: u64, ending: Ending, counters: Option<Counters>) {
         self.close_budget(id);
-        self.processes.remove(&id);
+        self.remove(id);
         self.ledger.end(id, self.time(at_ns), ending, counters);
     }
 }

@@ -77,6 +77,15 @@ impl Collector {
                     let Some(mut census) = census else { continue };
                     census.context.runtime =
                         census.context.runtime.or(tracked.code.has_go.then(|| "Go".into()));
+                    if tracked.languages.start(&tracked.code) {
+                        tracked.languages.tell(&mut self.probes);
+                    }
+                    tracked.languages.survey(
+                        &mut tracked.code,
+                        &mut census,
+                        &mut self.watcher,
+                        &mut self.probes,
+                    );
                     censuses.push((id, process, census));
                 }
                 None if Process::has_ended(id.pid) => gone.push(id),

@@ -27,15 +27,21 @@ pub fn translate(
 ) {
     let (stack, file) = tracked.stacks.finish(&call.header, call.stack);
     let by = By { tid: Tid(call.header.tid), stack: stack.id };
+    let [first, second, third, fourth] = call.arguments;
+    let is_anonymous = call.number == MMAP && backing(fourth as i32, None) == Backing::Anonymous;
     let mapper = match stack.route {
         _ if call.header.flags & flag::IN_ALLOCATOR != 0 => Mapper::Allocator,
         Route::Allocator(_) => Mapper::Allocator,
         // An entry point that ends in a jump leaves no frame. But nothing else in a C library moves the break.
         Route::AllocatorLibrary if call.number == BRK => Mapper::Allocator,
         Route::Loader => Mapper::Image,
-        Route::Program | Route::AllocatorLibrary => Mapper::Caller(by),
+        Route::Runtime(index) if is_anonymous && tracked.languages.is_pool(index, second, fourth as i32) => {
+            Mapper::Pool
+        }
+        Route::Program if is_anonymous && tracked.code.has_go => Mapper::Pool,
+        Route::Program | Route::AllocatorLibrary | Route::Runtime(_) => Mapper::Caller(by),
     };
-    let [first, second, third, fourth] = call.arguments;
+
     let (result, succeeded, tid) = (Address(call.result), call.result as i64 >= 0, by.tid);
     let argument_span = Address(first).pages(second);
 

@@ -17,6 +17,7 @@ use crate::analysis::About;
 use crate::cli::{Mode, TraceOptions};
 use crate::collector::{Collector, Update};
 use crate::console;
+use crate::host::allocator::Custom;
 use crate::host::{self, Fields, Held, Process, limits};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
@@ -58,6 +59,7 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
         probes,
         (options.mode == Mode::Auto).then_some(options.max_overhead),
         options.max_memory,
+        options.allocator.clone(),
     );
     let mut targets = Vec::new();
     for process in processes {
@@ -71,6 +73,12 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
         let id = collector.attach_new(process).context(subject.clone())?;
         held.load_libraries().context(subject)?;
         targets.push(probe_heap(&mut collector, id, process));
+    }
+
+    for Custom { library, prefix } in collector.unmatched_allocators() {
+        log::warn!(
+            "no file with {library} in its name has {prefix}malloc and {prefix}free so far; check --allocator with nm"
+        );
     }
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -24,7 +24,8 @@ const REST: u32 = 30;
 /// The starts of file names, and what they show.
 const GPU_DRIVERS: [&str; 7] =
     ["nvidia", "libcuda.so", "kfd", "libamdhip64.so", "libhsa-runtime64.so", "libze_loader.so", "renderD"];
-const RUNTIMES: [(&str, &str); 3] = [("libjvm.so", "Java"), ("libjulia", "Julia"), ("libcoreclr.so", ".NET")];
+const RUNTIMES: [(&str, &str); 4] =
+    [("libjvm.so", "Java"), ("libjulia", "Julia"), ("libcoreclr.so", ".NET"), ("libnode.so", "Node")];
 
 #[derive(Default)]
 pub struct CensusTaker {
@@ -90,10 +91,11 @@ impl CensusTaker {
                 .map(str::to_owned),
             runtime: names()
                 .find_map(|name| RUNTIMES.iter().find(|row| name.starts_with(row.0)))
-                .map(|row| row.1.to_owned()),
+                .map(|row| row.1.to_owned())
+                .or_else(|| (names().next() == Some("node")).then(|| "Node".into())),
             ..Context::default()
         };
-        Some(Census { counters, mappings: regions, scans, arenas, files, context })
+        Some(Census { counters, mappings: regions, pools: Vec::new(), scans, arenas, files, context })
     }
 
     fn counters(&self, process: Process, with_lazily_freed: bool) -> Option<Counters> {

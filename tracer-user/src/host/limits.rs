@@ -39,6 +39,12 @@ pub fn prefer_this_thread() {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -15) };
 }
 
+/// For a thread whose work can wait for an idle core.
+pub fn defer_this_thread() {
+    // SAFETY: as in `prefer_this_thread`.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 5) };
+}
+
 /// Gives freed heap back to the kernel, after a phase that needed much of it.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]

@@ -1,5 +1,6 @@
-//! Reads a process's page tables and memory, without stopping it and without making any page resident.
+//! Reads a process's page tables and memory, without stopping it. No page becomes resident unless a reader asks.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
@@ -8,8 +9,10 @@ use std::sync::OnceLock;
 
 use memmap2::{Advice, MmapOptions};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
 
-use super::Process;
+use super::{Fetch, Mapping, Pages, Process};
 use crate::ids::{Address, PAGE_SIZE, Span, length};
 use crate::ledger::{Scan, page};
 
@@ -30,15 +33,32 @@ pub type PageBytes = [u8; PAGE_SIZE as usize];
 pub struct Memory {
     pagemap: File,
     contents: File,
+    process: Process,
+    /// Where regular files are mapped, as last read.
+    files: RefCell<RangeSet<Address>>,
+    /// A bit for each page that was present, by groups of 64.
+    present: RefCell<FxHashMap<u64, u64>>,
 }
 
 impl Memory {
     pub fn open(process: Process) -> io::Result<Self> {
-        Ok(Self { pagemap: File::open(process.path("pagemap"))?, contents: File::open(process.path("mem"))? })
+        Ok(Self {
+            pagemap: File::open(process.path("pagemap"))?,
+            contents: File::open(process.path("mem"))?,
+            process,
+            files: RefCell::default(),
+            present: RefCell::default(),
+        })
     }
 
     fn entries(&self, start: Address, entries: &mut [u64]) -> io::Result<()> {
         self.pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), start.0 / PAGE_SIZE * 8)
+    }
+
+    /// Forgets which files are mapped, and which pages are present.
+    pub fn refresh(&self) {
+        self.present.borrow_mut().clear();
+        self.files.borrow_mut().clear();
     }
 
     /// The scan stops short if the process ends meanwhile.
@@ -64,6 +84,33 @@ impl Memory {
     /// Reading a page that is not resident would bring it in, so the caller must know that it is.
     pub fn read_resident(&self, address: Address, into: &mut [u8]) -> bool {
         self.contents.read_exact_at(into, address.0).is_ok()
+    }
+}
+
+impl Pages for Memory {
+    fn read_page(&self, start: Address, fetch: Fetch, into: &mut PageBytes) -> bool {
+        // A device's memory never shows as present, and reading it could have effects.
+        let is_of_file = || {
+            let mut files = self.files.borrow_mut();
+            if files.is_empty() {
+                let mappings = self.process.mappings().unwrap_or_default().into_iter();
+                let is_plain =
+                    |found: &Mapping| found.inode != 0 && !found.is_shared && !found.path.starts_with("/dev");
+                files.extend(mappings.filter(is_plain).map(|found| found.span));
+            }
+            files.contains(&start)
+        };
+        let (number, mut present) = (start.0 / PAGE_SIZE, self.present.borrow_mut());
+        let (group, index) = (present.entry(number / 64).or_default(), number % 64);
+        let mut entries = [0; 64];
+        if *group >> index & 1 == 0
+            && self.entries(Address((number - index) * PAGE_SIZE), &mut entries).is_ok()
+        {
+            *group = entries.iter().rev().fold(0, |bits, entry| bits << 1 | u64::from(entry & PRESENT != 0));
+        }
+        let is_swapped = page_flags(entries[index as usize]) == page::SWAPPED;
+        (*group >> index & 1 != 0 || (fetch == Fetch::Metadata && (is_swapped || is_of_file())))
+            && self.read_resident(start, into)
     }
 }
 
@@ -108,6 +155,11 @@ pub fn own_vdso() -> Option<File> {
     let vdso = Process::own().mappings().ok()?.into_iter().find(|mapping| mapping.is_labelled("[vdso]"))?;
     let mut bytes = vec![0; length(&vdso.span) as usize];
     Memory::open(Process::own()).ok()?.read_resident(vdso.span.start, &mut bytes).then_some(())?;
-    let mut file = File::from(memfd_create("vdso", MFdFlags::MFD_CLOEXEC).ok()?);
-    file.write_all(&bytes).ok().map(|()| file)
+    file_of(&bytes)
+}
+
+/// A file in the tracer's memory.
+pub fn file_of(bytes: &[u8]) -> Option<File> {
+    let mut file = File::from(memfd_create("code", MFdFlags::MFD_CLOEXEC).ok()?);
+    file.write_all(bytes).ok().map(|()| file)
 }

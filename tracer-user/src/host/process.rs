@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -113,6 +114,34 @@ impl Process {
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
         Ok(maps::parse(&fs::read(self.path("maps"))?))
+    }
+
+    /// The writable mappings for which no swap was reserved. Reading this walks all of its page tables.
+    pub fn unreserved_spans(&self) -> Vec<Span> {
+        let (text, mut latest, mut spans) =
+            (fs::read(self.path("smaps")).unwrap_or_default(), None, Vec::new());
+        for line in text.split(|byte| *byte == b'\n') {
+            if let Some(flags) = line.strip_prefix(b"VmFlags:") {
+                let is_unreserved = flags.split(|byte| *byte == b' ').any(|flag| flag == b"nr");
+                let is_wanted = |found: &Mapping| is_unreserved && found.is_writable && found.inode == 0;
+                spans.extend(latest.take().filter(is_wanted).map(|found| found.span));
+            } else if line.first().is_some_and(|first| !first.is_ascii_uppercase()) {
+                latest = maps::parse(line).pop();
+            }
+        }
+        spans
+    }
+
+    /// Its pid in its own namespace.
+    pub fn own_pid(&self) -> Option<u32> {
+        self.status().ok()?.text("NStgid")?.split_whitespace().last()?.parse().ok()
+    }
+
+    pub fn started(&self) -> Option<SystemTime> {
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let since_boot = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
+        let at = Duration::try_from_secs_f64(self.stat_field(22)? as f64 / TICKS_PER_SECOND).ok()?;
+        SystemTime::now().checked_sub(since_boot.saturating_sub(at))
     }
 
     pub fn root(&self) -> io::Result<Root> {

@@ -100,6 +100,16 @@ impl Books {
         }
     }
 
+    pub fn move_to_heap(&mut self, older_pages: u64) {
+        let bytes = (older_pages * PAGE_SIZE).min(self.older_other);
+        self.older_other -= bytes;
+        self.older_heap += bytes;
+    }
+
+    pub fn has_read_allocator(&self) -> bool {
+        !self.free.heap.arenas.is_empty()
+    }
+
     pub fn set_counters(&mut self, counters: Counters) {
         self.start.get_or_insert(counters);
         self.now = counters;
@@ -145,7 +155,11 @@ impl Books {
             growth: balance(growth, &start, &self.now),
             copied_on_write: totals.copied,
             left_in_files: totals.in_files as i64 - in_files_at_start as i64,
-            free_heap: free.map(|resident| FreeHeap { resident, ..self.free.heap.clone() }),
+            free_heap: free.map(|resident| FreeHeap {
+                resident,
+                is_derived: !self.has_read_allocator(),
+                ..self.free.heap.clone()
+            }),
         }
     }
 
@@ -161,8 +175,9 @@ impl Books {
             self.untraced = heap_is_traced.then_some(free_and_untraced - reading.heap.resident as i64);
         } else if let Some(untraced) = self.untraced.filter(|_| heap_is_traced) {
             self.free.heap.resident = (free_and_untraced - untraced).max(0) as u64;
-        } else if self.free.heap.arenas.is_empty() {
-            return None;
+        } else if !self.has_read_allocator() {
+            let left_over = (self.heap_growth(totals) - totals.traced as i64).max(0) as u64;
+            return heap_is_traced.then_some(left_over);
         }
         Some(self.free.heap.resident.min(totals.heap))
     }

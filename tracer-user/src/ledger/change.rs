@@ -35,6 +35,8 @@ pub enum Backing {
 pub enum Mapper {
     Caller(By),
     Allocator,
+    /// A runtime, for its objects.
+    Pool,
     /// The program and the libraries that it starts with.
     Image,
     /// Found in place: a block with a mapping of its own, from before the trace.
@@ -146,6 +148,8 @@ pub struct Census {
     pub counters: Counters,
     /// What is mapped. It fills the gaps in what the ledger knows.
     pub mappings: Vec<(Span, Backing, Mapper)>,
+    /// Where a runtime keeps its objects, whoever mapped it.
+    pub pools: Vec<Span>,
     pub scans: Vec<Scan>,
     /// Missing if the allocator's own records were not read this time.
     pub arenas: Option<Vec<Arena>>,

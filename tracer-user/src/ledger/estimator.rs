@@ -61,6 +61,12 @@ struct Sample {
     /// For each site that has allocated, the latest call whose block has been freed.
     latest_freed: FxHashMap<StackId, u64>,
     outside_frees: BTreeMap<u64, f64>,
+    /// Where the allocator does not tell a freed block's size, the frees by page. Such allocators fill a page with
+    /// blocks of one size, so any block that is handed out there tells it.
+    unsized_frees: FxHashMap<Address, f64>,
+    classes: FxHashMap<Address, u64>,
+    /// An `operator delete` that goes on to `free` is reported twice.
+    last_freed: Address,
 }
 
 #[derive(Default)]
@@ -130,17 +136,24 @@ impl Estimator {
             sample.calls += 1;
             sample.fresh.insert(address, (by, size, sample.calls));
             sample.latest_freed.entry(by.stack).or_default();
+            sample.last_freed = Address(0);
+            if !sample.unsized_frees.is_empty() {
+                sample.classes.insert(address.page_start(), size_class(chunk_size(size)));
+            }
         }
     }
 
     /// `chunk_size` is zero if the allocator does not tell it.
     pub fn freed(&mut self, address: Address, chunk_size: u64) {
         self.saw_reused(address);
-        let Some(sample) = &mut self.sample else { return };
+        let Some(sample) = self.sample.as_mut().filter(|sample| sample.last_freed != address) else { return };
+        sample.last_freed = address;
         if let Some((by, _, call)) = sample.fresh.remove(&address) {
             sample.latest_freed.entry(by.stack).and_modify(|latest| *latest = call.max(*latest));
         } else if chunk_size != 0 {
             *sample.outside_frees.entry(size_class(chunk_size)).or_default() += 1.0;
+        } else {
+            *sample.unsized_frees.entry(address.page_start()).or_default() += 1.0;
         }
     }
 
@@ -173,7 +186,11 @@ impl Estimator {
     fn end_slice(&mut self, time: Time) {
         let Some(sample) = self.sample.take() else { return };
         self.windows += 1;
-        for (class, frees) in sample.outside_frees {
+        let by_page = sample
+            .unsized_frees
+            .iter()
+            .filter_map(|(page, frees)| Some((*sample.classes.get(page)?, *frees)));
+        for (class, frees) in sample.outside_frees.into_iter().chain(by_page) {
             *self.outside_frees.entry(class).or_default() += frees;
         }
         let mut survived: FxHashMap<StackId, f64> = FxHashMap::default();

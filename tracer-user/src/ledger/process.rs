@@ -169,6 +169,20 @@ impl Process {
         self.blocks.insert(address, Block::new(size, self.origins.count_allocation(by), time));
     }
 
+    /// An allocator without a census shows its older mappings only by the blocks that it hands out there. Once
+    /// blocks are sampled, all growth of those mappings must count as the heap's.
+    fn adopt_heaps(&mut self) {
+        let starts: Vec<Address> = self.blocks.pages.iter().map(|span| span.start).collect();
+        for start in starts {
+            let (span, region) = self.regions.at(start);
+            if region == Region::UNKNOWN && length(&span) > PAGE_SIZE {
+                let older = self.pages.within(span.clone()).filter(|(_, page)| !page.has(NEW));
+                self.books.move_to_heap(older.filter(|(_, page)| page.is_private_resident()).count() as u64);
+                self.regions.insert(span, Region { owner: Owner::Allocator, ..region });
+            }
+        }
+    }
+
     fn owner(&mut self, born: Time, mapper: Mapper) -> Owner {
         match mapper {
             Mapper::Caller(by) => {
@@ -176,6 +190,7 @@ impl Process {
                 Owner::Caller { origin: self.origins.id(by), serial: self.mappings_made, born }
             }
             Mapper::Allocator => Owner::Allocator,
+            Mapper::Pool => Owner::Pool,
             Mapper::Image => Owner::Image,
             Mapper::OlderBlock => Owner::OlderBlock,
             Mapper::Older => Owner::Older,
@@ -282,6 +297,7 @@ impl Process {
             let owner = self.owner(time, mapper);
             self.regions.fill(&span, Region { owner, backing });
         }
+        census.pools.iter().for_each(|pool| self.regions.make_pool(pool));
         for scan in &census.scans {
             self.pages.absorb(scan, |address, page| self.books.add_older(&self.regions.at(address).1, page));
         }
@@ -303,22 +319,27 @@ impl Process {
     }
 
     pub fn snapshot(&mut self, time: Time, is_last: bool) -> ProcessSnapshot {
+        if !self.blocks.is_complete && !self.books.has_read_allocator() {
+            self.adopt_heaps();
+        }
         let is_fresh = is_last || self.block_survey.is_due(self, time);
         if is_fresh {
             self.block_survey = BlockSurvey::of(self, time);
         }
         let Survey { mut sites, totals } = Survey::of(self, &self.block_survey, time);
         let is_probed = matches!(self.heap_probes, HeapProbes::On { .. });
-        let account = self.books.close(&totals, is_probed && is_fresh && self.blocks.is_complete);
+        let mut account = self.books.close(&totals, is_probed && is_fresh && self.blocks.is_complete);
         if let Some(sampling) =
             self.sampling.as_mut().filter(|sampling| is_probed && sampling.unseen_until.is_some())
         {
             let growth = self.books.heap_growth(&totals) - account.growth.heap_free_bytes;
-            sampling.divide(
-                growth - (totals.traced + totals.in_older_blocks) as i64,
-                &totals.extensions,
-                &mut sites,
-            );
+            let unplaced = growth - (totals.traced + totals.in_older_blocks) as i64;
+            let sure = sampling.divide(unplaced, &totals.extensions, &mut sites);
+            if account.free_heap.is_none() {
+                let live = (sure as i64).min(account.growth.unexplained_bytes).max(0);
+                account.growth.heap_live_bytes += live;
+                account.growth.unexplained_bytes -= live;
+            }
         }
         self.books.assign_pins(&mut sites, totals.free);
         self.arenas = None;

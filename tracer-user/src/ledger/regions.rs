@@ -17,6 +17,7 @@ pub enum Owner {
         born: Time,
     },
     Allocator,
+    Pool,
     Image,
     OlderBlock,
     Older,
@@ -51,6 +52,17 @@ impl Regions {
     pub fn fill(&mut self, span: &Span, region: Region) {
         let gaps: Vec<Span> = self.0.gaps(span).collect();
         gaps.into_iter().for_each(|gap| self.insert(gap, region));
+    }
+
+    /// Makes a pool of the anonymous memory in `span` that is not the allocator's.
+    pub fn make_pool(&mut self, span: &Span) {
+        let is_other = |region: &Region| {
+            region.backing == Backing::Anonymous && !region.is_heap() && region.owner != Owner::Pool
+        };
+        let pieces = self.0.overlapping(span).filter(|(_, region)| is_other(region));
+        for piece in pieces.map(|(piece, _)| intersection(piece, span)).collect::<Vec<_>>() {
+            self.insert(piece, Region { owner: Owner::Pool, backing: Backing::Anonymous });
+        }
     }
 
     /// Removes a span that is not empty, and gives the pieces that were in it.

@@ -94,8 +94,14 @@ impl Sampling {
         });
     }
 
-    /// Adds to `sites` their estimated parts of `growth`, the live heap that is in no known block.
-    pub fn divide(&mut self, growth: i64, extensions: &FxHashMap<By, u64>, sites: &mut Vec<SiteSnapshot>) {
+    /// Adds to `sites` their estimated parts of `growth`, the live heap that is in no known block. It gives
+    /// the part that went to sites which are seen to keep their blocks.
+    pub fn divide(
+        &mut self,
+        growth: i64,
+        extensions: &FxHashMap<By, u64>,
+        sites: &mut Vec<SiteSnapshot>,
+    ) -> u64 {
         self.lowest_growth = self.lowest_growth.min(growth);
         let pool = (growth - self.lowest_growth) as f64;
         let shares = self.estimator.shares();
@@ -147,6 +153,7 @@ impl Sampling {
                 .into_iter()
                 .map(|(stack, held)| SiteSnapshot { id: SiteId { memory: Memory::Blocks, stack }, held }),
         );
+        if are_sure { rest as u64 } else { 0 }
     }
 }
 

@@ -180,6 +180,8 @@ pub struct FreeHeap {
     pub arenas: Vec<u64>,
     /// The part that lies under a block in use.
     pub pinned: u64,
+    /// The allocator's records were not read: this is what the traced blocks leave over of the heap's growth.
+    pub is_derived: bool,
 }
 
 /// The surroundings of a process.
@@ -193,6 +195,59 @@ pub struct Context {
     pub gpu: Option<String>,
     /// A runtime with a garbage collector that sizes its own heap.
     pub runtime: Option<String>,
+    /// The runtimes whose frames are read, or would be if their versions were known.
+    pub runtimes: Vec<RuntimeInfo>,
+    pub reachable: Option<Reachable>,
+    /// By a collector's own counter, what its latest collection left.
+    pub after_collection: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RuntimeInfo {
+    pub name: String,
+    pub version: String,
+    pub is_known: bool,
+}
+
+impl RuntimeInfo {
+    pub fn new(name: &str, version: String, is_known: bool) -> Self {
+        Self { name: name.into(), version, is_known }
+    }
+}
+
+/// The objects of a collected heap that the program can still reach.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reachable {
+    /// How many times they have been measured.
+    pub reading: u32,
+    pub bytes: u64,
+    /// The part of `bytes` that the runtime got from `malloc`.
+    pub block_bytes: u64,
+    /// Those that have grown the most since the first reading.
+    pub growing_types: Vec<Growth>,
+    pub growing_holders: Vec<Growth>,
+    pub wrappers: Vec<WrapperCounts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Growth {
+    pub name: String,
+    pub growth_bytes: u64,
+}
+
+/// The objects of one class that own native memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WrapperCounts {
+    pub class: String,
+    /// How many more are reachable than at the first reading.
+    pub live_growth: i64,
+    /// How many wait to be collected, and the most that ever did.
+    pub dead: u64,
+    pub most_dead: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -226,6 +281,8 @@ pub enum Memory {
     /// First touches in a heap whose blocks are not traced. They show who extended it, not who holds it.
     HeapPages,
     CopiedPages,
+    /// First touches in a runtime's pool of objects.
+    PoolPages,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

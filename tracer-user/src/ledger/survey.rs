@@ -157,6 +157,7 @@ impl Surveyor<'_> {
                 return;
             }
             Owner::Allocator => Memory::HeapPages,
+            Owner::Pool => Memory::PoolPages,
             Owner::Image if page.has(FILE) => return,
             _ => Memory::TouchedPages,
         };
@@ -175,7 +176,7 @@ impl Surveyor<'_> {
     /// Where faults were sampled, the sites that were seen stand for the pages that no recorded fault came near.
     fn weigh_sampled_faults(&mut self) {
         let faults_per_record = self.process.cost.faults_per_record;
-        for memory in [Memory::TouchedPages, Memory::HeapPages, Memory::CopiedPages]
+        for memory in [Memory::TouchedPages, Memory::HeapPages, Memory::CopiedPages, Memory::PoolPages]
             .into_iter()
             .filter(|_| faults_per_record > 1.0)
         {

@@ -22,7 +22,7 @@ use aya::{Btf, Ebpf, EbpfLoader};
 use aya_obj::generated::BPF_NOEXIST;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use tokio::io::unix::AsyncFd;
-use tracer_ebpf::tables::{Gate, Loss, Meter, Session, Target};
+use tracer_ebpf::tables::{Gate, Loss, Meter, Runtimes, Session, Target};
 use tracer_ebpf::unwind::{Rule, rule_key};
 
 pub use attachment::Attachment;
@@ -71,6 +71,7 @@ pub struct Probes {
     meters: HashMap<MapData, u32, Bits<Meter>>,
     targets: HashMap<MapData, u32, Bits<Target>>,
     rules: HashMap<MapData, u64, Bits<Rule>>,
+    runtimes: HashMap<MapData, u32, Bits<Runtimes>>,
     session: Array<MapData, Bits<Session>>,
     losses: Array<MapData, u64>,
 }
@@ -120,6 +121,7 @@ impl Probes {
         let mut probes = Self {
             targets: take("TARGETS")?.try_into()?,
             rules: take("RULES")?.try_into()?,
+            runtimes: take("RUNTIMES")?.try_into()?,
             session: take("SESSION")?.try_into()?,
             losses: take("LOSSES")?.try_into()?,
             gates: take("GATES")?.try_into()?,
@@ -170,8 +172,9 @@ impl Probes {
         Ok(self.session.get(&0, 0)?.0)
     }
 
-    /// Starts the kernel probes for a process and all its future children.
-    pub fn follow(&mut self, pid: Pid) -> Result<ProcessId> {
+    /// Starts the kernel probes for a process and all its future children. It also gives their lineage.
+    /// `prepare` is told the lineage that they are about to get, before their first event.
+    pub fn follow(&mut self, pid: Pid, prepare: impl FnOnce(&mut Self, u32)) -> Result<(ProcessId, u32)> {
         let session = self.session.get(&0, 0)?.0;
         self.session.set(0, Bits(Session { global_pid: 0, ..session }), 0)?;
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
@@ -180,18 +183,29 @@ impl Probes {
         ensure!(key.global_pid != 0, "it has already ended; choose a running process");
 
         let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), pid);
+        let image = random() as u32;
         let target =
-            Target { pid: pid.0, image: random() as u32, layout: random(), ..bytemuck::Zeroable::zeroed() };
+            Target { pid: pid.0, image, lineage: image, layout: random(), ..bytemuck::Zeroable::zeroed() };
+        prepare(self, image);
         // It may be there already, as the new child of another target.
         let _ = self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into());
         let target =
             self.targets.get(&key.global_pid, 0).context("it has already ended; choose a running process")?;
-        Ok(ProcessId { pid, image: target.0.image })
+        Ok((ProcessId { pid, image: target.0.image }, target.0.lineage))
     }
 
     /// Lets the probes walk through `pc` by themselves. If that fails, they go on sending stack memory.
     pub fn teach(&mut self, layout: u64, pc: u64, rule: Rule) {
         let _ = self.rules.insert(rule_key(layout, pc), Bits(rule), 0);
+    }
+
+    /// If the table is full, the stacks of that lineage have native frames only.
+    pub fn set_runtimes(&mut self, lineage: u32, runtimes: Runtimes) {
+        let _ = self.runtimes.insert(lineage, Bits(runtimes), 0);
+    }
+
+    pub fn remove_runtimes(&mut self, lineage: u32) {
+        let _ = self.runtimes.remove(&lineage);
     }
 
     pub fn prices(&self) -> Prices {
@@ -228,7 +242,12 @@ impl Probes {
 
     pub fn losses(&self) -> Losses {
         let count = |loss: Loss| self.losses.get(&(loss as u32), 0).unwrap_or(0);
-        let programs = self.tracepoints.iter().filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
+        // The probe on kernel faults skips itself whenever its own read of the target faults, which is no loss.
+        let programs = self
+            .tracepoints
+            .iter()
+            .filter(|(name, _)| *name != "kernel_fault")
+            .filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
         Losses {
             allocations: count(Loss::Allocation),
             releases: count(Loss::Release),

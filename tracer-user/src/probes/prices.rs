@@ -70,7 +70,7 @@ impl Probes {
         let point = EntryPoint {
             signature: Signature::Malloc,
             probe_at: FileOffset(offset),
-            addresses: 0..0,
+
             rank: 0,
             is_emulated: true,
         };

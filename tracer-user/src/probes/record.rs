@@ -24,6 +24,7 @@ pub enum Record<'a> {
     Exec(raw::Exec, String),
     Exit(raw::Exit),
     WindowEnd { window: u64 },
+    PythonCode { word: u64, bytes: &'a [u8] },
 }
 
 fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
@@ -71,6 +72,8 @@ impl<'a> Record<'a> {
             kind::EXEC => read::<raw::Exec>(bytes).map(|exec| Self::Exec(exec, name(exec.name)))?,
             kind::EXIT => Self::Exit(read(bytes)?),
             kind::WINDOW_END => Self::WindowEnd { window: read::<raw::Bytes>(bytes)?.value },
+            kind::PYTHON_CODE => split::<raw::Bytes>(bytes)
+                .map(|(head, bytes)| Self::PythonCode { word: head.value, bytes })?,
             _ => return None,
         };
         Some((header, record))

@@ -15,7 +15,8 @@ use crate::host::Process;
 use crate::host::allocator::{EntryPoint, Signature};
 
 const RETURN_PROGRAM: &str = "leave_allocator";
-const ENTRY_PROGRAMS: [(Signature, &str); 7] = [
+const ENTRY_PROGRAMS: [(Signature, &str); 11] = [
+    (Signature::NewReturn, "leave_new"),
     (Signature::Free, "enter_free"),
     (Signature::Realloc, "enter_realloc"),
     (Signature::ReallocArray, "enter_array"),
@@ -23,6 +24,9 @@ const ENTRY_PROGRAMS: [(Signature, &str); 7] = [
     (Signature::Calloc, "enter_calloc"),
     (Signature::Memalign, "enter_memalign"),
     (Signature::PosixMemalign, "enter_posix"),
+    (Signature::Strdup, "enter_strdup"),
+    (Signature::Strndup, "enter_strndup"),
+    (Signature::New, "enter_new"),
 ];
 
 pub struct Uprobes {
@@ -61,7 +65,7 @@ impl Uprobes {
             points.iter().filter(|point| wanted(point.signature)).collect()
         };
         // A return probe does nothing without its entry probe, so these can come before all others.
-        let returns = (RETURN_PROGRAM, with(&|signature| signature != Signature::Free));
+        let returns = (RETURN_PROGRAM, with(&Signature::has_return_probe));
         let entries = ENTRY_PROGRAMS.map(|(signature, name)| (name, with(&|found| found == signature)));
         let programs = [returns].into_iter().chain(entries).filter(|(_, points)| !points.is_empty());
 

@@ -54,6 +54,13 @@ impl CallFrames {
         Some(rule.unwrap_or(Rule::of_kind(Rule::CUT)))
     }
 
+    /// The addresses of the function, or the part of one, that has `address`.
+    pub fn extent(&self, file: &[u8], address: u64) -> Option<Range<u64>> {
+        let entry =
+            self.entry(file, &EhFrame::new(file.get(self.entries.clone())?, LittleEndian), address)?;
+        Some(entry.initial_address()..entry.end_address())
+    }
+
     fn entry<'a>(&self, file: &'a [u8], section: &Section<'a>, address: u64) -> Option<Entry<'a>> {
         let header = self.search_table.clone().and_then(|range| file.get(range));
         let header = header.and_then(|bytes| EhFrameHdr::new(bytes, LittleEndian).parse(&self.bases, 8).ok());

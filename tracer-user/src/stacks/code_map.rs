@@ -11,10 +11,17 @@ use crate::ids::{Address, Span};
 pub struct CodeMap(RangeMap<Address, Placed>);
 
 #[derive(Clone)]
-struct Placed {
-    module: Arc<Module>,
+pub struct Placed {
+    pub module: Arc<Module>,
     /// What the loader added to the module's own addresses.
-    bias: u64,
+    pub bias: u64,
+}
+
+impl Placed {
+    /// Where the process has a symbol.
+    pub fn address(&self, name: &str) -> Option<u64> {
+        Some(self.module.symbol(name)?.start.wrapping_add(self.bias))
+    }
 }
 
 impl PartialEq for Placed {
@@ -38,6 +45,11 @@ impl CodeMap {
         if !span.is_empty() {
             self.0.remove(span);
         }
+    }
+
+    /// The first module whose file name starts with `name`.
+    pub fn named(&self, name: &str) -> Option<&Placed> {
+        self.0.iter().map(|(_, placed)| placed).find(|placed| placed.module.name().starts_with(name))
     }
 
     /// The module at `address`, and its own address for that place.

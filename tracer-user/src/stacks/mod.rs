@@ -7,12 +7,14 @@ mod call_frames;
 mod code_map;
 mod debug_file;
 mod module;
+mod ownership;
 mod symbols;
 mod table;
 mod unwinder;
 
-pub use code_map::CodeMap;
+pub use code_map::{CodeMap, Placed};
 pub use module::{Function, Module};
+pub use ownership::{Language, is_in_library, is_in_runtime};
 pub use symbols::{Frame, NamedStack, Symbols};
-pub use table::{RawStack, StackTable};
+pub use table::{Item, RawStack, StackTable};
 pub use unwinder::{StackMemory, unwind};

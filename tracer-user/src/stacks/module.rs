@@ -9,7 +9,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{LittleEndian as LE, Object, ObjectSymbol, SymbolKind, elf};
+use object::{
+    LittleEndian as LE, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget, SymbolKind, elf,
+};
 use tracer_ebpf::unwind::Rule;
 
 use super::call_frames::CallFrames;
@@ -42,6 +44,11 @@ pub struct Function<'a> {
     pub addresses: Range<u64>,
     pub offset: FileOffset,
     pub code: &'a [u8],
+}
+
+fn addresses_if_named<'a>(symbol: &impl ObjectSymbol<'a>, name: &str) -> Option<Range<u64>> {
+    (symbol.name_bytes() == Ok(name.as_bytes()) && !symbol.is_undefined())
+        .then(|| symbol.address()..symbol.address().saturating_add(symbol.size()))
 }
 
 /// Maps a file for reading.
@@ -108,23 +115,75 @@ impl Module {
         self.elf().is_some_and(|elf| elf.section_by_name(name).is_some())
     }
 
-    /// The functions defined here whose names are `wanted`, each once for every name and symbol table.
-    pub fn functions(&self, wanted: impl Fn(&str) -> bool) -> Vec<Function<'_>> {
+    /// The addresses of an exported symbol.
+    pub fn exported(&self, name: &str) -> Option<Range<u64>> {
+        self.elf()?.dynamic_symbols().find_map(|symbol| addresses_if_named(&symbol, name))
+    }
+
+    /// The addresses of a symbol from either table.
+    pub fn symbol(&self, name: &str) -> Option<Range<u64>> {
+        self.exported(name)
+            .or_else(|| self.elf()?.symbols().find_map(|symbol| addresses_if_named(&symbol, name)))
+    }
+
+    pub fn file_offset(&self, address: u64) -> Option<FileOffset> {
+        let segment = self.segments.iter().find(|segment| segment.addresses.contains(&address))?;
+        segment.offset.checked_add(address - segment.addresses.start).map(FileOffset)
+    }
+
+    /// What the file has at `addresses`.
+    pub fn contents(&self, addresses: &Range<u64>) -> Option<&[u8]> {
+        let from = self.bytes.get(self.file_offset(addresses.start)?.0 as usize..)?;
+        from.get(..addresses.end.checked_sub(addresses.start)? as usize)
+    }
+
+    /// The other functions and parts of functions that the code at `addresses` jumps to, each with whether it is a
+    /// function in its own right.
+    pub fn jump_targets(&self, addresses: &Range<u64>) -> Vec<(Range<u64>, bool)> {
+        let targets = arch::flow::exits(self.contents(addresses).unwrap_or_default(), addresses.start).jumps;
+        let mut found: Vec<(Range<u64>, bool)> = Vec::new();
+        for target in targets.into_iter().filter_map(|target| self.through_stub(target)) {
+            if found.iter().all(|(known, _)| !known.contains(&target))
+                && let Some(extent) =
+                    self.call_frames.as_ref().and_then(|frames| frames.extent(&self.bytes, target))
+            {
+                let rule = self.rule(target, true);
+                found.push((extent, (rule.kind, rule.offset) == (Rule::FROM_SP, 8)));
+            }
+        }
+        found
+    }
+
+    /// Where a jump to `address` leads, if that is in this module.
+    fn through_stub(&self, address: u64) -> Option<u64> {
+        let code = self.contents(&(address..address.checked_add(16)?)).unwrap_or_default();
+        let Some(slot) = arch::flow::stub_slot(code, address) else { return Some(address) };
+        let elf = self.elf()?;
+        let (_, relocation) = elf.dynamic_relocations()?.find(|(at, _)| *at == slot)?;
+        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+        let symbol = elf.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
+        symbol.is_definition().then(|| symbol.address())
+    }
+
+    pub fn has_call_frames_at(&self, address: u64) -> bool {
+        self.call_frames.as_ref().is_some_and(|frames| frames.extent(&self.bytes, address).is_some())
+    }
+
+    /// The functions defined here whose names are `wanted`, each once for every name and symbol table. A library's
+    /// hidden ones count only if `with_hidden`.
+    pub fn functions(&self, with_hidden: bool, wanted: impl Fn(&str) -> bool) -> Vec<Function<'_>> {
         let Some(elf) = self.elf() else { return Vec::new() };
         // A library can only stand in for the allocator through the symbols that it exports.
         let is_program = elf.elf_header().e_type(LE) == elf::ET_EXEC || self.entry != 0;
-        let internal = is_program.then(|| elf.symbols()).into_iter().flatten();
+        let internal = (is_program || with_hidden).then(|| elf.symbols()).into_iter().flatten();
         elf.dynamic_symbols()
             .chain(internal)
             .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
             .filter_map(|symbol| {
                 let name = symbol.name().ok().filter(|name| wanted(name))?;
                 let addresses = symbol.address()..symbol.address().checked_add(symbol.size())?;
-                let segment =
-                    self.segments.iter().find(|segment| segment.addresses.contains(&addresses.start))?;
-                let offset = segment.offset.checked_add(addresses.start - segment.addresses.start)?;
-                let code = self.bytes.get(offset as usize..)?.get(..symbol.size() as usize)?;
-                Some(Function { name, addresses, offset: FileOffset(offset), code })
+                let (offset, code) = (self.file_offset(addresses.start)?, self.contents(&addresses)?);
+                Some(Function { name, addresses, offset, code })
             })
             .collect()
     }

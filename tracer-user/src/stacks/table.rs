@@ -6,32 +6,40 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{CodeMap, Module};
+use super::{CodeMap, Frame, Module};
 use crate::ids::{Address, StackId};
 
-/// A place in a module, or a bare address where the code belongs to no file.
-pub struct Place {
-    pub module: Option<Arc<Module>>,
-    pub address: u64,
+/// A part of a stack on its way to the table.
+#[derive(Debug, PartialEq)]
+pub enum Item {
+    /// As the probes give it.
+    Word(u64),
+    /// As a runtime has named it.
+    Frame(Frame),
 }
 
-impl Place {
-    fn key(&self) -> (Option<*const Module>, u64) {
-        (self.module.as_ref().map(Arc::as_ptr), self.address)
-    }
+#[derive(PartialEq, Eq, Hash)]
+pub enum Place {
+    InModule(SameModule, u64),
+    /// The code belongs to no file.
+    Anonymous(u64),
+    Named(Frame),
 }
 
-impl PartialEq for Place {
+/// It is compared by identity.
+pub struct SameModule(pub Arc<Module>);
+
+impl PartialEq for SameModule {
     fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl Eq for Place {}
+impl Eq for SameModule {}
 
-impl Hash for Place {
+impl Hash for SameModule {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
+        Arc::as_ptr(&self.0).hash(state);
     }
 }
 
@@ -51,22 +59,26 @@ pub struct StackTable {
 impl StackTable {
     pub fn new() -> Self {
         let mut table = Self { places: FxHashSet::default(), stacks: Vec::new(), ids: FxHashMap::default() };
-        assert_eq!(table.intern(&CodeMap::default(), &[], true), StackId::UNKNOWN);
+        assert_eq!(table.intern(&CodeMap::default(), Vec::new(), true), StackId::UNKNOWN);
         table
     }
 
-    pub fn intern(&mut self, code: &CodeMap, frames: &[u64], is_cut: bool) -> StackId {
-        let places = frames.iter().map(|&pc| self.place(code, pc)).collect();
+    pub fn intern(&mut self, code: &CodeMap, items: Vec<Item>, is_cut: bool) -> StackId {
+        let places = items.into_iter().map(|item| self.place(code, item)).collect();
         *self.ids.entry(Arc::new(RawStack { places, is_cut })).or_insert_with_key(|stack| {
             self.stacks.push(Arc::clone(stack));
             StackId(self.stacks.len() as u32 - 1)
         })
     }
 
-    fn place(&mut self, code: &CodeMap, pc: u64) -> Arc<Place> {
-        let found = code.find(Address(pc));
-        let place =
-            Place { module: found.map(|found| found.0.clone()), address: found.map_or(pc, |found| found.1) };
+    fn place(&mut self, code: &CodeMap, item: Item) -> Arc<Place> {
+        let place = match item {
+            Item::Frame(frame) => Place::Named(frame),
+            Item::Word(pc) => match code.find(Address(pc)) {
+                Some((module, address)) => Place::InModule(SameModule(Arc::clone(module)), address),
+                None => Place::Anonymous(pc),
+            },
+        };
         if let Some(known) = self.places.get(&place) {
             return Arc::clone(known);
         }

@@ -36,7 +36,11 @@ pub fn unwind(
 ) -> bool {
     while frames.len() < MAX_FRAMES {
         frames.push(cursor.pc & !INTERRUPTED);
-        match rule_at(cursor.pc).step(&mut cursor, |address| memory.word(address)) {
+        let rule = rule_at(cursor.pc);
+        if rule.kind == Rule::JAVA {
+            frames.extend(Rule::java_words(&cursor, |address| memory.word(address)));
+        }
+        match rule.step(&mut cursor, |address| memory.word(address)) {
             Step::Caller => {}
             Step::Root => return true,
             Step::Cut => break,
@@ -64,7 +68,8 @@ mod tests {
         let rule_at =
             |pc| rules.iter().find(|(at, _)| *at == pc).map_or(Rule::of_kind(Rule::CUT), |found| found.1);
         let mut frames = Vec::new();
-        let rooted = unwind(Cursor { pc: 0x100, sp: BASE, bp, bx: 0 }, &memory, &mut frames, rule_at);
+        let rooted =
+            unwind(Cursor { pc: 0x100, sp: BASE, bp, ..Cursor::default() }, &memory, &mut frames, rule_at);
         (frames, rooted)
     }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::peers::{self, Peer};
+use super::peers::Peer;
 use super::process::Running;
 use super::{Programs, median};
 
@@ -24,15 +24,21 @@ pub fn run(programs: &Programs) -> Result<()> {
     println!(
         "\nSlowdown in auto mode, median and quartiles of {ROUNDS} new traces of {SECONDS} s, each against the runs around it\n"
     );
-    println!("| Workload | leakbpf | Quartiles | Its own estimate | BCC memleak | heaptrack |");
-    println!("|---|---|---|---|---|---|");
+    println!("| Workload | leakbpf | Quartiles | Its own estimate | Live after | BCC memleak | heaptrack |");
+    println!("|---|---|---|---|---|---|---|");
     let bench = || Command::new(&programs.workload);
     let order =
         |threads| move |target: &mut Running| target.ask(&format!("run allocations {SECONDS} {threads}"));
-    let python = peers::pytorch()?.join("bin/python");
+    let python = crate::runtimes::folder()?.join("pytorch/bin/python");
     let training = || {
         let mut command = Command::new(&python);
         command.arg(crate::setup::workspace().join("tests/workloads/bench_training.py"));
+        command
+    };
+    let julia = crate::runtimes::folder()?.join("julia-1.12/bin/julia");
+    let logging = || {
+        let mut command = Command::new(&julia);
+        command.arg(crate::setup::workspace().join("tests/workloads/bench_logging.jl"));
         command
     };
     let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
@@ -45,6 +51,7 @@ pub fn run(programs: &Programs) -> Result<()> {
         Case { name: "Allocation loop", command: &bench, ready: "ready", measure: &order(1) },
         Case { name: "The same on two threads", command: &bench, ready: "ready", measure: &order(2) },
         Case { name: "PyTorch training", command: &training, ready: "ready", measure: &order(1) },
+        Case { name: "Julia logging", command: &logging, ready: "ready", measure: &order(1) },
         Case {
             name: "Redis under load",
             command: &redis,
@@ -62,10 +69,11 @@ fn compare(programs: &Programs, case: &Case) -> Result<()> {
     let mut target = Running::start(&mut (case.command)())?;
     target.line_with(case.ready)?;
     (case.measure)(&mut target)?;
-    let (mut slowdowns, mut estimates) = (Vec::new(), Vec::new());
+    let (mut slowdowns, mut estimates, mut start) = (Vec::new(), Vec::new(), 0.0_f64);
     let mut untraced = vec![(case.measure)(&mut target)?];
     for round in 0..ROUNDS {
         let leakbpf = programs.attach(target.pid(), &[])?;
+        start = start.max(leakbpf.seconds_to_start);
         let traced = (case.measure)(&mut target)?;
         estimates.extend(leakbpf.report()?["processes"][0]["overhead"]["percent"].as_f64());
         untraced.push((case.measure)(&mut target)?);
@@ -81,7 +89,7 @@ fn compare(programs: &Programs, case: &Case) -> Result<()> {
     let (least, most) = (slowdowns[ROUNDS / 4], slowdowns[ROUNDS - 1 - ROUNDS / 4]);
     let (slowdown, estimate) = (median(slowdowns), median(estimates));
     println!(
-        "| {} | {slowdown:.1}% | {least:.1} to {most:.1}% | {estimate:.1}% | {memleak} | {heaptrack} |",
+        "| {} | {slowdown:.1}% | {least:.1} to {most:.1}% | {estimate:.1}% | {start:.1} s | {memleak} | {heaptrack} |",
         case.name
     );
     Ok(())

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use super::overhead::Case;
 use super::process::Running;
-use crate::setup;
+use crate::{runtimes, setup};
 
 fn headers() -> Result<PathBuf> {
     Ok(setup::cache()?.join("bcc-headers"))
@@ -18,21 +18,12 @@ pub fn libraries() -> Result<PathBuf> {
     Ok(setup::cache()?.join("bcc-libraries"))
 }
 
-pub fn pytorch() -> Result<PathBuf> {
-    Ok(setup::cache()?.join("runtimes/pytorch"))
-}
-
 pub fn install(sh: &Shell) -> Result<()> {
     setup::debian_packages(
         sh,
         &["bpfcc-tools", "linux-headers-amd64", "heaptrack", "redis-server", "redis-tools"],
     )?;
-    let pytorch = pytorch()?;
-    if !pytorch.exists() {
-        ensure!(setup::has_program("micromamba"), "the benchmarks get PyTorch with micromamba; install that");
-        cmd!(sh, "micromamba create --quiet --yes -p {pytorch} -c conda-forge python=3.12 pytorch-cpu")
-            .run()?;
-    }
+    runtimes::install(sh, &[runtimes::PYTORCH, runtimes::JULIA])?;
     sh.copy_file("/lib/x86_64-linux-gnu/libc.so.6", sh.create_dir(libraries()?)?)?;
     let merged = headers()?;
     if merged.exists() {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::printable;
 use crate::analysis::{ProcessReport, Verdict};
-use crate::ledger::Breakdown;
+use crate::ledger::{Breakdown, Growth};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// Smaller figures are left out of the sentences under the table.
@@ -49,7 +49,7 @@ pub fn write(process: &ProcessReport, to: &mut dyn Write) -> io::Result<()> {
         };
         writeln!(to, "{}", format!("  {label:<20} {:>9} {share}{before}", Delta(growth)).trim_end())?;
     }
-    [outside_rss(process), free_heap(process), cgroup(process)]
+    [outside_rss(process), free_heap(process), managed_heap(process), cgroup(process)]
         .iter()
         .flatten()
         .try_for_each(|line| writeln!(to, "{line}"))?;
@@ -92,6 +92,39 @@ fn free_heap(process: &ProcessReport) -> Option<String> {
         (older >= WORTH_A_MENTION).then(|| format!(" Blocks that were not traced pin {}.", Bytes(older)));
     (!places.is_empty())
         .then(|| format!("Free in the heap: {}.{}", places.join(", "), older.unwrap_or_default()))
+}
+
+fn managed_heap(process: &ProcessReport) -> Option<String> {
+    const NOTABLE_WRAPPERS: i64 = 100;
+    let heap = process.managed_heap.as_ref()?;
+    let mut text = format!(
+        "{} heap: {} reachable ({})",
+        heap.runtime,
+        Bytes(heap.reachable_bytes),
+        Delta(heap.reachable_growth_bytes)
+    );
+    let list = |growths: &[Growth]| {
+        let notable =
+            growths.iter().filter(|growth| growth.growth_bytes as i64 >= heap.reachable_growth_bytes / 10);
+        let names: Vec<String> = notable
+            .map(|growth| format!("{} ({})", printable(&growth.name), Delta(growth.growth_bytes as i64)))
+            .collect();
+        (heap.reachable_growth_bytes >= WORTH_A_MENTION as i64 / 4 && !names.is_empty())
+            .then(|| names.join(", "))
+    };
+    text.extend(list(&heap.growing_types).map(|names| format!("\n  growing: {names}")));
+    text.extend(list(&heap.growing_holders).map(|names| format!("\n  kept by: {names}")));
+    for wrappers in
+        heap.wrappers.iter().filter(|found| found.reachable_growth.max(found.dead as i64) >= NOTABLE_WRAPPERS)
+    {
+        let (kept, dead) =
+            (Count(wrappers.reachable_growth.max(0) as u64, "more object"), Count(wrappers.dead, "dead one"));
+        text += &format!(
+            "\n  owning native memory: {}, with {kept} reachable and {dead}",
+            printable(&wrappers.class)
+        );
+    }
+    Some(text)
 }
 
 fn cgroup(process: &ProcessReport) -> Option<String> {

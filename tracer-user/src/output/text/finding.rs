@@ -78,6 +78,11 @@ fn write_one(
     }
     if first.memory == Memory::HeapPages {
         writeln!(to, "     this stack extended the heap; the blocks that are kept there may be another's")?;
+    } else if first.memory == Memory::PoolPages && !first.awaits_collection {
+        writeln!(
+            to,
+            "     this stack first used these pages of the runtime's heap; objects kept there may be another's"
+        )?;
     }
     writeln!(to)
 }
@@ -93,6 +98,7 @@ fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
         Memory::TouchedPages => "touched page",
         Memory::HeapPages => "heap page",
         Memory::CopiedPages => "copied page",
+        Memory::PoolPages => "page",
     };
     let is_estimate = sites.iter().any(|site| site.estimated);
     let mut size = Bytes(retained).to_string();
@@ -103,6 +109,9 @@ fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
         size = format!("~{size} ({} to {})", Bytes(low), Bytes(most.max(retained).min(high)));
     }
     let mut parts = vec![if is_estimate { size } else { format!("{size} in {}", Count(count, noun)) }];
+    if sites[0].awaits_collection {
+        return format!("{}, mostly dead and waiting for the collector", parts[0]);
+    }
     let is_much = |bytes: u64| bytes > retained / 10;
     if is_much(retained.saturating_sub(finding.resident_bytes)) {
         parts.push(format!("{} resident", Bytes(finding.resident_bytes)));

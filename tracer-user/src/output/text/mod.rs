@@ -63,6 +63,7 @@ fn verdict(process: &ProcessReport) -> String {
     let name = match process.verdict {
         Verdict::Leak => "LEAK",
         Verdict::AllocatorRetention => "ALLOCATOR RETENTION",
+        Verdict::GcSlack => "GC SLACK",
         Verdict::Plateau => "PLATEAU",
         Verdict::Inconclusive => "INCONCLUSIVE",
         Verdict::Stable => "STABLE",
@@ -83,7 +84,8 @@ fn headline(process: &ProcessReport, report: &Report) -> String {
             (Some(left), None) => format!("{pace} the machine's memory runs out in about {left}."),
             (None, _) => process.reason.clone(),
         };
-    let is_explained = process.seconds_to_limit.is_none() || process.verdict == Verdict::Leak;
+    let is_explained = process.seconds_to_limit.is_none()
+        || (process.verdict == Verdict::Leak && process.managed_heap.is_none());
     let reason = if is_explained { String::new() } else { format!(" {}", process.reason) };
     format!("{}.{reason} {sentence}", verdict(process))
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::printable;
-use crate::analysis::{is_runtime, is_users_code};
-use crate::stacks::Frame;
+use crate::analysis::is_users_code;
+use crate::stacks::{Frame, Language, is_in_runtime};
 use crate::units::Count;
 
 const MAX_LINES: usize = 16;
@@ -61,6 +61,15 @@ fn shorten(name: &str) -> String {
 }
 
 pub fn lines(stack: &[Arc<Frame>], is_cut: bool) -> Vec<String> {
+    // Outside the first frame of a language, its runtime's native frames only pass calls on.
+    let first_managed = stack.iter().position(|frame| Language::of(frame).is_some()).unwrap_or(stack.len());
+    let is_plumbing =
+        |index, frame: &Frame| index > first_managed && Language::of(frame).is_none() && is_in_runtime(frame);
+    let stack: Vec<&Arc<Frame>> = (0..)
+        .zip(stack)
+        .filter(|(index, frame)| !is_plumbing(*index, frame))
+        .map(|(_, frame)| frame)
+        .collect();
     // What lies beyond the user's outermost frame only starts the thread.
     let end = stack
         .iter()
@@ -68,7 +77,7 @@ pub fn lines(stack: &[Arc<Frame>], is_cut: bool) -> Vec<String> {
         .filter(|_| !is_cut)
         .map_or(stack.len(), |last| last + 1);
     let folds_libraries = stack.iter().any(|frame| is_users_code(frame) && frame.line.is_some());
-    let is_foldable = |frame: &Frame| is_runtime(frame) || (folds_libraries && !is_users_code(frame));
+    let is_foldable = |frame: &Frame| is_in_runtime(frame) || (folds_libraries && !is_users_code(frame));
     let mut lines = Vec::new();
     let mut shown = Vec::new();
     for run in stack[..end].chunk_by(|a, b| a == b || (is_foldable(a) && is_foldable(b))) {

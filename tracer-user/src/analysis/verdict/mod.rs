@@ -1,7 +1,10 @@
 //! Decides what kind of growth a process has. Its own totals decide, since sites see only what was allocated
 //! during the trace: a full cache that turns over has a site that grows, and a total that does not.
 
+mod collected;
+
 use super::history::{ProcessHistory, Sample};
+use super::managed::Managed;
 use super::sites::{Assessed, judged_samples, series};
 use super::trend::{self, Point, Trend};
 use super::{ProcessReport, Shape, Verdict};
@@ -28,7 +31,12 @@ fn judgement(verdict: Verdict, rate: f64, reason: impl Into<String>) -> Judgemen
     Judgement { verdict, reason: reason.into(), rate }
 }
 
-pub fn judge(history: &ProcessHistory, sites: &[Assessed], losses: &Losses) -> Judgement {
+pub fn judge(
+    history: &ProcessHistory,
+    sites: &[Assessed],
+    managed: Option<&Managed>,
+    losses: &Losses,
+) -> Judgement {
     let samples = judged_samples(history);
     let suppressed = |index: usize| sites.iter().filter_map(|site| site.burdens.get(index)).sum::<f64>();
     let live = series(
@@ -51,6 +59,11 @@ pub fn judge(history: &ProcessHistory, sites: &[Assessed], losses: &Losses) -> J
             trend.rate,
             format!("The trace is too short to show a trend; {remedy}."),
         );
+    }
+    if let Some(judgement) =
+        managed.and_then(|managed| collected::judge(history, managed, sites, &live, &trend))
+    {
+        return judgement;
     }
     if let Some(judgement) = released_at_exit(history, &live) {
         return judgement;
@@ -166,7 +179,9 @@ fn retention(
     let free_growth = free - samples[0].free as f64;
     let live_growth = if is_cyclic { trend.rise } else { live[live.len() - 1].1 - live[0].1 };
 
-    let explains_growth = free_growth >= least && free_growth > live_growth;
+    // Leaked blocks leave holes between them, which can be the larger part of what the leak costs.
+    let holes = if trend.is_growing() { 3.0 } else { 1.0 };
+    let explains_growth = free_growth >= least && free_growth > holes * live_growth;
     // It may all have happened before the trace.
     let explains_size = free >= 2.0 * least
         && free >= history.latest.account.now.anonymous as f64 / 2.0
@@ -203,12 +218,10 @@ fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Optio
                 .into(),
         )
     } else if let Some(runtime) = &history.latest.context.runtime
+        && history.latest.context.reachable.is_none()
         && is_most(last.growth.anon_mapping_bytes - first.growth.anon_mapping_bytes)
     {
-        Some(format!(
-            "Memory that {runtime} manages keeps growing, and leakbpf cannot tell live objects there from dead ones; \
-             see whether it falls after a full collection."
-        ))
+        Some(collected::cannot_tell(runtime))
     } else {
         None
     }
@@ -219,7 +232,12 @@ pub fn forecast(processes: &mut [ProcessReport]) {
     let group =
         |process: &ProcessReport| process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_path.clone());
     let is_growing = |process: &ProcessReport| {
-        process.ended.is_none() && process.verdict < Verdict::Plateau && process.growth_bytes_per_s > 0
+        // A collector does know the machine's size.
+        let is_bounded = process.verdict == Verdict::GcSlack && process.room_in_cgroup().is_none();
+        !is_bounded
+            && process.ended.is_none()
+            && process.verdict < Verdict::Plateau
+            && process.growth_bytes_per_s > 0
     };
     let rates: Vec<_> = processes
         .iter()

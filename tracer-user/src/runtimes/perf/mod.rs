@@ -1,0 +1,214 @@
+//! The two files in which a JIT can describe its code for `perf`: a map of names, and a jitdump with lines.
+
+mod jitdump;
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rangemap::{RangeMap, RangeSet};
+use tracer_ebpf::unwind::Rule;
+
+use super::{Runtime, Survey, Target};
+use crate::ids::Address;
+use crate::ledger::RuntimeInfo;
+use crate::stacks::{Frame, Item, Language};
+
+/// A process that has neither file must not be searched for them at every unknown address.
+const SEARCH_PAUSE: Duration = Duration::from_millis(500);
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Function {
+    start: u64,
+    length: u64,
+    name: String,
+    /// From each address on, the file and the line.
+    lines: Vec<(u64, Arc<str>, u32)>,
+}
+
+/// A file that is still being written.
+struct Log {
+    file: File,
+    unparsed: Vec<u8>,
+    /// Missing for a map.
+    jitdump: Option<jitdump::Parser>,
+}
+
+#[derive(Default)]
+pub struct Perf {
+    log: Option<Log>,
+    searched: Option<Instant>,
+    functions: RangeMap<u64, Arc<Function>>,
+    /// The code that has been named.
+    used: RangeSet<u64>,
+    is_stale: bool,
+}
+
+impl Log {
+    fn find(target: &Target) -> Option<Self> {
+        let pid = target.process.own_pid()?;
+        // A JIT maps its dump so that `perf` sees where it is.
+        let dump_name = format!("jit-{pid}.dump");
+        let mappings = target.process.mappings().unwrap_or_default();
+        let dump = mappings.into_iter().map(|mapping| mapping.path).find(|path| path.ends_with(&dump_name));
+        let open = |path: &Path| target.root.open(path).ok();
+        if let Some(file) = dump.as_deref().and_then(open) {
+            return Some(Self { file, unparsed: Vec::new(), jitdump: Some(jitdump::Parser::default()) });
+        }
+        // An earlier process with the same pid may have left its map.
+        let file = open(&PathBuf::from(format!("/tmp/perf-{pid}.map")))?;
+        (file.metadata().ok()?.modified().ok()? + Duration::from_millis(50) >= target.process.started()?)
+            .then_some(())?;
+        Some(Self { file, unparsed: Vec::new(), jitdump: None })
+    }
+
+    fn news(&mut self) -> Vec<Function> {
+        let room = self.file.stream_position().map_or(0, |position| MAX_FILE_BYTES.saturating_sub(position));
+        let _ = (&self.file).take(room).read_to_end(&mut self.unparsed);
+        let (functions, parsed) = match &mut self.jitdump {
+            Some(parser) => parser.parse(&self.unparsed),
+            None => parse_map(&self.unparsed),
+        };
+        self.unparsed = self.unparsed[parsed..].to_vec();
+        functions
+    }
+}
+
+/// Lines of an address, a length and a name. It also gives how many bytes were in whole lines.
+fn parse_map(bytes: &[u8]) -> (Vec<Function>, usize) {
+    let whole = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+    let function = |line: &str| {
+        let mut parts = line.splitn(3, ' ');
+        let mut number = || u64::from_str_radix(parts.next()?.trim_start_matches("0x"), 16).ok();
+        let (start, length) = (number()?, number()?);
+        Some(Function { start, length, name: parts.next()?.trim().to_owned(), lines: Vec::new() })
+    };
+    (String::from_utf8_lossy(&bytes[..whole]).lines().filter_map(function).collect(), whole)
+}
+
+impl Function {
+    /// V8 writes `JS:*name file:line:column`, with a sign for the tier. That line is where the function starts.
+    fn frame(&self, pc: u64) -> Frame {
+        let script = self
+            .name
+            .split_once(':')
+            .filter(|(sort, _)| ["JS", "LazyCompile", "Function", "Script", "Eval"].contains(sort));
+        let (name, file) = match script
+            .and_then(|(_, rest)| rest.trim_start_matches(['*', '~', '^', '+', '\'']).split_once(' '))
+        {
+            Some((name, place)) => {
+                (if name.is_empty() { "(anonymous)" } else { name }, place.rsplitn(3, ':').last())
+            }
+            None => (self.name.as_str(), None),
+        };
+        let line = self.lines[..self.lines.partition_point(|(start, ..)| *start <= pc)].last();
+        let file = line.map(|(_, file, _)| &**file).or(file).map(str::to_owned);
+        Language::Jit.frame(name.into(), file, line.map(|(.., line)| *line))
+    }
+}
+
+impl Perf {
+    fn catch_up(&mut self, target: &Target) {
+        if self.log.is_none() && self.searched.is_none_or(|time| time.elapsed() > SEARCH_PAUSE) {
+            (self.log, self.searched) = (Log::find(target), Some(Instant::now()));
+        }
+        for function in self.log.iter_mut().flat_map(Log::news) {
+            let addresses = function.start..function.start.saturating_add(function.length);
+            if !addresses.is_empty() {
+                self.is_stale |= self.used.overlaps(&addresses);
+                self.functions.insert(addresses, Arc::new(function));
+            }
+        }
+    }
+
+    /// Code that a file has is the JIT's only if it lacks call frames, as V8's builtins do.
+    fn function(&mut self, target: &Target, pc: u64) -> Option<Arc<Function>> {
+        let (addresses, function) = self.functions.get_key_value(&pc)?;
+        target
+            .code
+            .find(Address(pc))
+            .is_none_or(|(module, address)| !module.has_call_frames_at(address))
+            .then_some(())?;
+        self.used.insert(addresses.clone());
+        Some(Arc::clone(function))
+    }
+}
+
+impl Runtime for Perf {
+    fn info(&self) -> Option<RuntimeInfo> {
+        let name = if self.log.as_ref()?.jitdump.is_some() { "jitdump" } else { "perf map" };
+        Some(RuntimeInfo::new(name, String::new(), true))
+    }
+
+    fn rule(&mut self, target: &mut Target, pc: u64, _: bool) -> Option<Rule> {
+        self.catch_up(target);
+        let Some(function) = self.function(target, pc) else {
+            // The JIT may not have flushed this function's entry yet.
+            (self.log.is_some() && target.code.find(Address(pc)).is_none()).then_some(())?;
+            self.used.insert(pc..pc.checked_add(1)?);
+            return Some(Rule::with_frame_pointer(Rule::FROM_BP));
+        };
+        // CPython's trampolines have no frame pointer before 3.13, and are short enough to follow.
+        let followed = || {
+            let code = target.memory.bytes(function.start, function.length.min(256))?;
+            crate::arch::epilogue::rule(&code, (pc - function.start + 1) as usize, false)
+        };
+        function
+            .name
+            .starts_with("py::")
+            .then(followed)
+            .flatten()
+            .or(Some(Rule::with_frame_pointer(Rule::FROM_BP)))
+    }
+
+    fn name(&mut self, target: &mut Target, stack: Vec<Item>, _: &mut bool) -> Vec<Item> {
+        if self.log.is_none() {
+            return stack;
+        }
+        self.catch_up(target);
+        let name = |item| match item {
+            Item::Word(pc) => match self.function(target, pc) {
+                // The probes have already found the Python frame that it stands for.
+                Some(function) if function.name.starts_with("py::") => None,
+                Some(function) => Some(Item::Frame(function.frame(pc))),
+                None => Some(item),
+            },
+            named => Some(named),
+        };
+        stack.into_iter().filter_map(name).collect()
+    }
+
+    fn survey(&mut self, target: &mut Target) -> Survey {
+        if self.log.is_some() {
+            self.catch_up(target);
+        }
+        if self.is_stale {
+            self.used.clear();
+        }
+        Survey { is_stale: std::mem::take(&mut self.is_stale), ..Survey::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_map_is_read_in_whole_lines_and_a_bad_one_is_skipped() {
+        let text = b"0x1000 20 JS:*load /app/main.js:4:14\nnonsense\n2000 8 void [App] App::Run()\n3000 1";
+        let (functions, parsed) = parse_map(text);
+        let frames: Vec<_> = functions
+            .iter()
+            .map(|found| found.frame(found.start))
+            .map(|frame| (frame.function, frame.file))
+            .collect();
+        assert_eq!(
+            frames,
+            [("load".into(), Some("/app/main.js".into())), ("void [App] App::Run()".into(), None)]
+        );
+        assert_eq!(&text[parsed..], b"3000 1");
+    }
+}
