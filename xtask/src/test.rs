@@ -75,7 +75,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if options.full {
         corpus_with_churn(sh, &suites)?;
     }
-    vm::test(sh, &suites, Version::V6_1, &[])?;
+    let core = [&vm::CORE_TESTS[..], &vm::SMOKE_TESTS].concat();
+    vm::test(sh, &suites, Version::V6_1, if options.full { &[] } else { &core })?;
     for version in [Version::V5_10, Version::V6_12] {
         vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;
     }

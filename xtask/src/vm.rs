@@ -22,6 +22,9 @@ pub const SMOKE_TESTS: [&str; 7] = [
     "every_way_of_becoming",
     "runs_into_its_limit",
 ];
+/// What depends most on the kernel.
+pub const CORE_TESTS: [&str; 6] =
+    ["exact_bytes::", "residency::", "lifecycle::", "its_limit", "swapped_pages", "a_kernel_thread"];
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
 const HOST_ONLY: [&str; 12] = [
     "stories::",
@@ -89,10 +92,9 @@ pub fn quoted(text: impl AsRef<Path>) -> String {
 }
 
 pub fn test(sh: &Shell, suites: &Suites, version: Version, filters: &[&str]) -> Result<()> {
-    let arguments: Vec<String> = match filters {
-        [] => HOST_ONLY.iter().map(|name| format!("--skip {name}")).collect(),
-        _ => filters.iter().map(quoted).collect(),
-    };
+    let skipped =
+        HOST_ONLY.iter().filter(|name| !filters.contains(name)).map(|name| format!("--skip {name}"));
+    let arguments: Vec<String> = skipped.chain(filters.iter().map(quoted)).collect();
     let variables = test::variables()?.map(quoted).join(" ");
     let run = |suite| {
         format!("env {variables} {} --color never --test-threads 1 {}", quoted(suite), arguments.join(" "))

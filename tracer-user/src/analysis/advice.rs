@@ -93,7 +93,7 @@ fn for_slack(latest: &ProcessSnapshot) -> Option<String> {
     let (_, hint) =
         HEAP_HINTS.iter().find(|(runtime, _)| latest.context.runtime.as_deref() == Some(runtime))?;
     Some(format!(
-        "Reuse the objects, or bound the heap with {}. Without a bound, it is sized by the machine's {}.",
+        "Reuse the objects, or set a lower bound with {}. Without one, the heap is sized by the machine's {}.",
         hint.replace("{}", "<size>"),
         Bytes(latest.context.machine_bytes)
     ))
@@ -132,6 +132,13 @@ pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
         notes.push(format!(
             "leakbpf cannot read this build of {} {}, so its stacks have native frames only.",
             runtime.name, runtime.version
+        ));
+    }
+    if let (Some(runtime @ ("Java" | "Julia")), None, 5.0..) =
+        (latest.context.runtime.as_deref(), &report.managed_heap, report.duration_s)
+    {
+        notes.push(format!(
+            "Its {runtime} heap could not be marked, so objects that pile up there show only once it grows."
         ));
     }
     let overhead = &report.overhead;
@@ -175,8 +182,9 @@ None => "Its allocator's records cannot be read, so freed memory that it keeps i
     if let Some(driver) = &latest.context.gpu {
         notes.push(format!("It has a GPU driver loaded ({driver}). Device memory is not seen."));
     }
-    if report.growth.file_bytes
-        >= (NOTABLE as i64).max(report.rss_end_bytes as i64 - report.rss_start_bytes as i64) / 2
+    if report.ended.is_none()
+        && report.growth.file_bytes
+            >= (NOTABLE as i64).max(report.rss_end_bytes as i64 - report.rss_start_bytes as i64) / 2
     {
         notes.push(
             "Much of the growth is page cache of mapped files, which the kernel drops when it needs room."

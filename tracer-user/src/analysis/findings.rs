@@ -26,6 +26,7 @@ pub fn headline(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
         .or_else(|| find(&|frame| Language::of(frame).is_some() && !is_in_runtime(frame)))
         .or_else(|| find(&|frame| !is_in_runtime(frame)))
         .or_else(|| find(&|frame| Language::of(frame).is_some()))
+        .or_else(|| find(&|frame| frame.module.as_ref().is_some_and(|module| !module.starts_with("libc.so"))))
         .or(stack.first())
 }
 

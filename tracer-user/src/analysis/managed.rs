@@ -35,6 +35,14 @@ pub fn role(memory: Memory, stack: &[Arc<Frame>], context: &Context) -> Role {
     match (context.runtime.as_deref(), memory) {
         (Some("Java" | "Julia"), Memory::PoolPages) => Role::Collected,
         (Some("Java"), _) if dead_wrappers(stack, context).is_some() => Role::Collected,
+        // Unless the heap is marked, nothing tells whether a buffer is still in use.
+        (Some("Java"), _)
+            if context.reachable.is_none()
+                && stack.iter().any(|frame| frame.function.starts_with("java.nio.DirectByteBuffer.")) =>
+        {
+            Role::Collected
+        }
+        (Some("Java"), Memory::TouchedPages) if context.reachable.is_none() => Role::Collected,
         (Some("Java"), _) if has("libjvm") && !has_java() => Role::Housekeeping,
         (Some("Julia"), _) if has("libjulia-codegen") => Role::Housekeeping,
         (Some("Julia"), Memory::Blocks | Memory::HeapPages)
@@ -80,7 +88,7 @@ fn readings<K: PartialEq>(samples: &[Sample], read: impl Fn(&Sample) -> Option<(
 }
 
 impl Managed {
-    pub fn of(history: &ProcessHistory) -> Option<Self> {
+    pub fn of(history: &ProcessHistory, sites: &[Assessed]) -> Option<Self> {
         let (samples, context) = (judged_samples(history), &history.latest.context);
         context.runtime.as_ref()?;
         let all = readings(samples, |sample| sample.reachable.map(|(reading, bytes, _)| (reading, bytes)));
@@ -97,8 +105,11 @@ impl Managed {
         }
         // What collections leave includes old garbage, so it can clear a heap and cannot convict one.
         let left = readings(samples, |sample| sample.after_collection.map(|bytes| (bytes, bytes)));
-        let is_bounded =
-            |trend: &Trend| left.len() > COLLECTIONS && matches!(trend.shape, Shape::Flat | Shape::Cyclic);
+        let is_buffer = |site: &Assessed| site.role == Role::Collected && site.memory == Memory::Blocks;
+        let is_counted = context.runtime.as_deref() != Some("Java") || !sites.iter().any(is_buffer);
+        let is_bounded = |trend: &Trend| {
+            left.len() > COLLECTIONS && is_counted && matches!(trend.shape, Shape::Flat | Shape::Cyclic)
+        };
         let live_bytes = left.iter().map(|(_, bytes)| *bytes as u64).min().unwrap_or(0);
         Some(Self { live: classify(&left).filter(is_bounded), live_bytes, in_blocks: None })
     }
@@ -123,7 +134,11 @@ impl Managed {
 /// Divides the growth of reachable objects among the sites that made them: those that grow, or else all.
 fn share(sites: Vec<&mut Assessed>, growth: Trend) {
     let are_some_growing = sites.iter().any(|site| site.trend.is_growing());
+    let are_pages_marked = sites.iter().any(|site| site.held.reachable.is_some());
     let weight = |site: &Assessed| match site.trend.is_growing() {
+        // A collector's own threads first touch the pages that they copy objects to.
+        _ if !site.has_language() => 0.0,
+        _ if are_pages_marked => site.held.reachable.unwrap_or(0) as f64,
         true => site.trend.rise,
         false if are_some_growing => 0.0,
         false => site.held.resident as f64,
@@ -133,7 +148,7 @@ fn share(sites: Vec<&mut Assessed>, growth: Trend) {
     let is_telling = growth.rate > 0.0 && total <= MOST_GARBAGE * growth.rise;
     for site in sites {
         let part = if is_telling { weight(site) / total.max(growth.rise / 2.0).max(1.0) } else { 0.0 };
-        site.is_garbage = part == 0.0;
+        site.is_garbage = part == 0.0 && site.has_language();
         site.trend = match site.trend.shape {
             _ if part > 0.0 => Trend { rate: part * growth.rate, rise: part * growth.rise, ..growth },
             Shape::Growing => Trend { shape: Shape::Unclear, rate: 0.0, ..site.trend },

@@ -79,7 +79,7 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
     let (account, cost) = (&latest.account, &latest.cost);
     let percent = |share: f64| (share * 1e4).round() / 1e2;
     let mut assessed = sites::assess(history, &trace.names, suppressions);
-    let managed = managed::Managed::of(history);
+    let managed = managed::Managed::of(history, &assessed);
     managed.iter().for_each(|managed| managed.discount(&mut assessed));
     let judgement = verdict::judge(history, &assessed, managed.as_ref(), losses);
     let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);

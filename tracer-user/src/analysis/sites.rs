@@ -11,7 +11,7 @@ use super::trend::{self, Point, Trend};
 use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
 use crate::ids::{StackId, Tid};
 use crate::ledger::{Held, Interval, Memory, ProcessSnapshot};
-use crate::stacks::NamedStack;
+use crate::stacks::{Language, NamedStack};
 
 /// A site's figures are exact, so little of it is noise.
 const NOISE: f64 = 64.0 * 1024.0;
@@ -38,6 +38,10 @@ pub struct Assessed<'a> {
 }
 
 impl Assessed<'_> {
+    pub fn has_language(&self) -> bool {
+        self.stack.frames.iter().any(|frame| Language::of(frame).is_some())
+    }
+
     /// Whether it shows growth by itself, and not by taking the place of older blocks or by a guess.
     pub fn is_evidence(&self) -> bool {
         let is_sure = self.held.interval.is_none_or(|interval| interval.below <= self.held.retained / 4 * 3);
@@ -179,7 +183,15 @@ pub fn rank(
         let pins = if pins as f64 >= NOTABLE_RISE { pins } else { 0 };
         (
             site.is_suppressed,
-            Reverse((pins, garbage(site), rate, site.held.burden(), site.held.resident, site.held.retained)),
+            Reverse((
+                pins,
+                garbage(site),
+                rate,
+                site.is_garbage && site.most >= NOTABLE_RISE && verdict == Verdict::Leak,
+                site.held.burden(),
+                site.held.resident,
+                site.held.retained,
+            )),
         )
     });
     sites.into_iter().map(|site| describe(site, latest, names)).collect()

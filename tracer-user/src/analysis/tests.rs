@@ -214,7 +214,7 @@ fn growth_that_is_spread_over_stacks_through_one_line_is_one_growing_finding() {
 
 /// A Julia process whose first site is in its pools, and whose reachable objects take `reachable(seconds)` MiB.
 fn with_collector(sites: impl Fn(f64) -> Vec<f64>, reachable: impl Fn(f64) -> Option<f64>) -> ProcessReport {
-    judged(&trace(sites, |snapshot| {
+    let mut trace = trace(sites, |snapshot| {
         let (time, process) = (snapshot.time, process(snapshot));
         process
             .sites
@@ -229,7 +229,10 @@ fn with_collector(sites: impl Fn(f64) -> Vec<f64>, reachable: impl Fn(f64) -> Op
         });
         process.context.cgroup =
             Some(Cgroup { limit_bytes: Some(1 << 30), headroom_bytes: Some(100 * MIB), ..Cgroup::default() });
-    }))
+    });
+    let frame = crate::stacks::Language::Julia.frame("step".into(), Some("/src/app.jl".into()), Some(3));
+    trace.names.insert(StackId(1), NamedStack { frames: vec![frame.into()], is_cut: false });
+    judged(&trace)
 }
 
 #[test]

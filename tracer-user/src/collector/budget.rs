@@ -145,8 +145,8 @@ impl Collector {
         let before = std::mem::replace(&mut budget.meter, meter);
         let elapsed = (now - std::mem::replace(&mut budget.read_ns, now)) as f64;
         let cpu_ns = load::cpu_ns(id.pid).unwrap_or(budget.cpu_ns);
-        let busy_threads =
-            (cpu_ns.saturating_sub(std::mem::replace(&mut budget.cpu_ns, cpu_ns)) as f64 / elapsed).max(1.0);
+        let load = cpu_ns.saturating_sub(std::mem::replace(&mut budget.cpu_ns, cpu_ns)) as f64 / elapsed;
+        let busy_threads = load.max(1.0);
         // Threads that run side by side each bear only their own hits. The busiest is what counts.
         if let Some(most) = budget.callers.values().max() {
             budget.spread =
@@ -163,7 +163,7 @@ impl Collector {
             heap: since(|meter| meter.heap_ns) / budget.spread,
             recorded_faults: since(|meter| meter.fault_ns),
             toll: (toll + since(|meter| meter.syscall_ns)) / busy_threads
-                + self.treasury.crowding.share() * elapsed,
+                + self.treasury.crowding.share() * elapsed * load.min(1.0),
         });
     }
 

@@ -119,7 +119,9 @@ impl Languages {
                 self.watch = Memory::open(target.process).ok().map(|memory| watcher.watch(heap, memory));
             }
         }
-        census.context.reachable = self.watch.as_ref().and_then(Watch::latest);
+        if let Some((reachable, pages)) = self.watch.as_ref().and_then(Watch::latest) {
+            (census.context.reachable, census.reachable_pages) = (Some(reachable), pages);
+        }
         if is_stale {
             self.tell(probes);
         }

@@ -13,6 +13,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const USUAL_PAUSE: Duration = Duration::from_secs(1);
 const ROUNDS_PER_TRACE: u32 = 48;
 const FEWEST_ROUNDS: u32 = 16;
+const SHORT_TRACE: Duration = Duration::from_secs(20);
 /// A recording must be written at least every five seconds.
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// How many times its own length a round is followed by rest; less while a process is growing fast, since it may
@@ -53,6 +54,12 @@ impl Schedule {
         let elapsed = now - self.began;
         // Thrift must still leave enough points for a trend.
         let rest = (cost * REST * thrift).min(elapsed / FEWEST_ROUNDS).max(cost * REST);
+        // Nor must a large process go without them in a short trace.
+        let rest = if elapsed < SHORT_TRACE {
+            rest.min((elapsed / FEWEST_ROUNDS).max(cost * REST_IN_SURGE))
+        } else {
+            rest
+        };
         let pause = (elapsed / ROUNDS_PER_TRACE).clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(rest);
         // At a fixed interval, a workload with nearly the same period would look like slow growth.
         let jitter = 0.75 + budget::random() / 2.0;

@@ -95,7 +95,7 @@ impl CensusTaker {
                 .or_else(|| (names().next() == Some("node")).then(|| "Node".into())),
             ..Context::default()
         };
-        Some(Census { counters, mappings: regions, pools: Vec::new(), scans, arenas, files, context })
+        Some(Census { counters, mappings: regions, scans, arenas, files, context, ..Census::default() })
     }
 
     fn counters(&self, process: Process, with_lazily_freed: bool) -> Option<Counters> {

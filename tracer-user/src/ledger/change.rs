@@ -142,6 +142,8 @@ pub enum Change {
     Census(Box<Census>),
 }
 
+pub type PageSet = std::sync::Arc<rustc_hash::FxHashSet<Address>>;
+
 /// A reading of a process from outside.
 #[derive(Debug, Default)]
 pub struct Census {
@@ -150,6 +152,8 @@ pub struct Census {
     pub mappings: Vec<(Span, Backing, Mapper)>,
     /// Where a runtime keeps its objects, whoever mapped it.
     pub pools: Vec<Span>,
+    /// The pages there that have reachable objects, if objects stay where they were made.
+    pub reachable_pages: Option<PageSet>,
     pub scans: Vec<Scan>,
     /// Missing if the allocator's own records were not read this time.
     pub arenas: Option<Vec<Arena>>,

@@ -44,6 +44,8 @@ pub struct Estimator {
     /// Frees of blocks from outside their window, by size class.
     outside_frees: BTreeMap<u64, f64>,
     windows: u32,
+    /// The sizes of freed blocks are guessed, and too roughly to weigh a cache's balance.
+    are_sizes_guessed: bool,
 }
 
 struct Watched {
@@ -190,6 +192,7 @@ impl Estimator {
             .unsized_frees
             .iter()
             .filter_map(|(page, frees)| Some((*sample.classes.get(page)?, *frees)));
+        self.are_sizes_guessed |= sample.unsized_frees.len() > sample.outside_frees.len();
         for (class, frees) in sample.outside_frees.into_iter().chain(by_page) {
             *self.outside_frees.entry(class).or_default() += frees;
         }
@@ -272,7 +275,7 @@ impl Estimator {
             // A cache's balance is the small difference of two large counts, and sizes near a class's edge tip it.
             let is_clear =
                 net.bytes > (SIGMAS * (net.variance + self.variance(site)).sqrt()).max(survivors / 4.0);
-            site.deaths < MORTAL_DEATHS || is_clear
+            site.deaths < MORTAL_DEATHS || (is_clear && !self.are_sizes_guessed)
         };
         let is_convinced = nets.iter().any(|(stack, net)| is_convincing(stack, net));
         nets.retain(|stack, net| !is_convinced || is_convincing(stack, net));
@@ -331,7 +334,10 @@ impl Estimator {
             // The untried are cancelled first, then the mortal. What is left falls on the rest, unless it is noise.
             let for_mortal = (frees - untried).max(0.0);
             let left = for_mortal - settled(true);
-            let for_rest = if left > SIGMAS * (2.0 * (untried + settled(true))).sqrt() { left } else { 0.0 };
+            let noise = SIGMAS * (2.0 * (untried + settled(true))).sqrt();
+            // A page that has gone over to another size has its earlier frees counted with that size.
+            let noise = if self.are_sizes_guessed { noise.max(settled(false) * 0.7) } else { noise };
+            let for_rest = if left > noise { left } else { 0.0 };
             // No survivor of the rest was seen to die. But a bounded cache's number as many as its frees.
             let rest =
                 || members.iter().filter(|(stack, survivors)| !is_mortal(stack) && survivors.settled > 0.0);

@@ -14,7 +14,7 @@ use super::sampling::Sampling;
 use super::survey::Survey;
 use super::{
     Arena, Backing, By, Census, Change, Context, Cost, Counters, Ending, HeapProbes, Mapper, MemoryFile,
-    ProcessSnapshot, Time, Toucher,
+    PageSet, ProcessSnapshot, Time, Toucher,
 };
 use crate::ids::{Address, PAGE_SIZE, ProcessId, Span, Tid, length};
 
@@ -32,6 +32,7 @@ pub struct Process {
     pub sampling: Option<Sampling>,
     pub cost: Cost,
     pub files: Vec<MemoryFile>,
+    pub reachable_pages: Option<PageSet>,
     /// A reading that no snapshot has used yet.
     pub arenas: Option<Vec<Arena>>,
     unmapping: FxHashMap<Tid, SetAside>,
@@ -69,6 +70,7 @@ impl Process {
             sampling: None,
             cost: Cost::default(),
             files: Vec::new(),
+            reachable_pages: None,
             arenas: None,
             unmapping: FxHashMap::default(),
             block_survey: BlockSurvey::default(),
@@ -310,6 +312,7 @@ impl Process {
         }
         self.arenas = census.arenas;
         self.files = census.files;
+        self.reachable_pages = census.reachable_pages;
         self.context = census.context;
     }
 

@@ -315,6 +315,9 @@ pub struct Held {
     pub pins: u64,
     /// Present if `retained` is an estimate.
     pub interval: Option<Interval>,
+    /// For pages of a pool that has been marked, the bytes of those that have reachable objects.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reachable: Option<u64>,
     pub births: Births,
     /// Retained bytes by the thread that asked for them.
     pub threads: Vec<(Tid, u64)>,
@@ -351,6 +354,7 @@ impl Held {
         self.count += other.count;
         self.allocations += other.allocations;
         self.pins += other.pins;
+        other.reachable.into_iter().for_each(|bytes| *self.reachable.get_or_insert(0) += bytes);
         other.interval.into_iter().for_each(|interval| self.widen(interval));
         self.threads.extend(&other.threads);
         self.touched_by = self.touched_by.or(other.touched_by);

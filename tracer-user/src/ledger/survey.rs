@@ -13,7 +13,7 @@ use super::pages::{COPIED, NEW, Page};
 use super::process::Process;
 use super::regions::{Owner, Region};
 use super::{Arena, Backing, By, HeapProbes, Held, Interval, Memory, SiteId, SiteSnapshot, Time};
-use crate::ids::{PAGE_SIZE, Span, StackId, intersection, length};
+use crate::ids::{Address, PAGE_SIZE, Span, StackId, intersection, length};
 
 /// Births are counted in at most this many periods, and at least half as many.
 const PERIODS: u64 = 16;
@@ -121,9 +121,9 @@ impl Surveyor<'_> {
                 tally.add_born(length(&part), period);
                 tally.count += u64::from(is_first_part);
             }
-            for (_, page) in pages.within(part) {
+            for (address, page) in pages.within(part) {
                 self.count_page(page, region, region.is_heap());
-                self.attribute_page(page, region);
+                self.attribute_page(address, page, region);
             }
         }
     }
@@ -138,7 +138,7 @@ impl Surveyor<'_> {
         }
     }
 
-    fn attribute_page(&mut self, page: Page, region: Region) {
+    fn attribute_page(&mut self, address: Address, page: Page, region: Region) {
         let origins = &self.process.origins;
         if let Owner::Caller { origin, .. } = region.owner {
             self.tally(Memory::Mappings, origin).add_page(page, region);
@@ -162,7 +162,11 @@ impl Surveyor<'_> {
             _ => Memory::TouchedPages,
         };
         if let Some(origin) = page.origin {
+            let marked = self.process.reachable_pages.as_ref().filter(|_| memory == Memory::PoolPages);
             let tally = self.tally(memory, origin);
+            if let Some(marked) = marked {
+                *tally.reachable.get_or_insert(0) += if marked.contains(&address) { PAGE_SIZE } else { 0 };
+            }
             tally.add_page(page, region);
             tally.retained += PAGE_SIZE;
             tally.count += 1;

@@ -3,9 +3,10 @@
 
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::host::{Peek, load};
+use crate::ids::{Address, PAGE_SIZE};
 
 /// A heap that takes longer, or has more objects waiting, or is spread wider, is not measured.
 const LONGEST: Duration = Duration::from_secs(3);
@@ -17,6 +18,9 @@ const AREA_BYTES: u64 = 1 << 20;
 pub trait Heap: Send {
     /// Reaches every root and all that follows from it, and gives `None` if the result cannot be trusted.
     fn mark(&mut self, memory: &mut Peek, marks: &mut Marks) -> Option<()>;
+
+    /// Whether objects leave the pages that they were made on.
+    fn moves_objects(&self) -> bool;
 }
 
 /// Objects that own native memory, which is freed once they have been collected.
@@ -84,6 +88,17 @@ impl Marks {
     pub fn is_marked(&self, address: u64) -> bool {
         let (area, index, bit) = position(address);
         self.areas.get(&area).is_some_and(|words| words[index] & bit != 0)
+    }
+
+    /// The pages on which a marked object starts.
+    pub fn pages(&self) -> FxHashSet<Address> {
+        let pages = self.areas.iter().flat_map(|(area, words)| {
+            (area * AREA_BYTES..).step_by(PAGE_SIZE as usize).zip(words.chunks(PAGE_SIZE as usize / 8 / 64))
+        });
+        pages
+            .filter(|(_, words)| words.iter().any(|word| *word != 0))
+            .map(|(start, _)| Address(start))
+            .collect()
     }
 
     /// Has an object visited, unless it is null or has been.

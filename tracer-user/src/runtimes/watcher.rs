@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::marking::{Heap, Marks, Wrappers};
 use crate::host::{Fetch, Memory, Peek, limits, load};
-use crate::ledger::{Growth, Reachable, WrapperCounts};
+use crate::ledger::{Growth, PageSet, Reachable, WrapperCounts};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(400);
 /// How many times its own length a marking is followed by rest. A trend needs its first points soon.
@@ -18,13 +18,14 @@ const EARLY_READINGS: u32 = 8;
 const CACHED_PAGES: usize = 2048;
 const NAMES_TOLD: usize = 3;
 
-type Slot = Mutex<Option<Reachable>>;
+type Reading = (Reachable, Option<PageSet>);
+type Slot = Mutex<Option<Reading>>;
 
 /// The heap is marked for as long as this lives.
 pub struct Watch(Arc<Slot>);
 
 impl Watch {
-    pub fn latest(&self) -> Option<Reachable> {
+    pub fn latest(&self) -> Option<Reading> {
         self.0.lock().ok()?.clone()
     }
 }
@@ -102,6 +103,7 @@ impl Watched {
     }
 
     fn absorb(&mut self, marks: Marks) {
+        let pages = (!self.heap.moves_objects()).then(|| Arc::new(marks.pages()));
         let now = [marks.types, marks.holders];
         let first = self.first_bytes.get_or_insert_with(|| now.clone());
         let [growing_types, growing_holders] = [0, 1].map(|index| growth(&first[index], &now[index]));
@@ -136,7 +138,7 @@ impl Watched {
             wrappers,
         };
         if let Some(Ok(mut slot)) = self.slot.upgrade().as_deref().map(Mutex::lock) {
-            *slot = Some(self.reachable.clone());
+            *slot = Some((self.reachable.clone(), pages));
         }
     }
 }

@@ -57,7 +57,9 @@ pub fn judge(
     let is_large = garbage >= NOTABLE_GARBAGE.max(history.latest.account.now.anonymous as f64 / 10.0);
     Some(match objects.shape {
         Shape::Unclear | Shape::Growing if objects.rise >= garbage / 100.0 => {
-            let reason = format!("Reachable {runtime} objects have grown a little; trace it for longer.");
+            let reason = format!(
+                "Reachable {runtime} objects have grown, and it is too early to tell how far; trace it for longer."
+            );
             judgement(Verdict::Inconclusive, objects.rate, reason)
         }
         Shape::Plateau if objects.rise >= garbage / 2.0 => {
@@ -70,7 +72,7 @@ pub fn judge(
         _ if is_large || trend.is_growing() => {
             let (garbage, reachable) = (Bytes(garbage as u64), Bytes(managed.live_bytes));
             let reason = format!(
-                "Dead objects hold up to {garbage} until {runtime}'s collector runs. The live ones stay at about {reachable}."
+                "Dead objects hold up to {garbage} until {runtime}'s collector runs. The live ones take {reachable}, and are no longer growing."
             );
             let committed = committed_trend(judged_samples(history));
             judgement(Verdict::GcSlack, if committed.is_growing() { committed.rate } else { 0.0 }, reason)

@@ -207,6 +207,8 @@ fn committed_trend(samples: &[Sample]) -> Trend {
 fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Option<String> {
     let (first, last) = (samples.first()?, samples.last()?);
     let is_most = |bytes: i64| 2 * bytes > last.live - first.live && bytes as f64 >= NOISE;
+    // ZGC keeps its heap in a file in memory.
+    let mapped = |sample: &Sample| sample.growth.anon_mapping_bytes + sample.growth.shmem_bytes;
     let is_from_probes =
         !committed_trend(samples).is_growing() && !is_most(history.latest.account.left_in_files);
     if losses.maybe_releases() > 0 && is_from_probes {
@@ -219,7 +221,7 @@ fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Optio
         )
     } else if let Some(runtime) = &history.latest.context.runtime
         && history.latest.context.reachable.is_none()
-        && is_most(last.growth.anon_mapping_bytes - first.growth.anon_mapping_bytes)
+        && is_most(mapped(last) - mapped(first))
     {
         Some(collected::cannot_tell(runtime))
     } else {

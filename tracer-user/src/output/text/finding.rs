@@ -166,8 +166,31 @@ pub fn write_peak(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io
         Bytes(peak.rss_bytes),
         Seconds(peak.at_s)
     )?;
-    for site in peak.sites.iter().take(top).filter(|site| site.resident_bytes >= at_peak / 100) {
-        writeln!(to, "  {:>9}  {}", Bytes(site.resident_bytes), stack::place(site.frame.as_deref()))?;
+    let mut places: Vec<(String, u64)> = Vec::new();
+    for site in &peak.sites {
+        let place = stack::place(site.frame.as_deref());
+        match places.iter_mut().find(|(known, _)| *known == place) {
+            Some((_, bytes)) => *bytes += site.resident_bytes,
+            None => places.push((place, site.resident_bytes)),
+        }
+    }
+    for (rank, (place, bytes)) in
+        places.iter().take(top).filter(|(_, bytes)| *bytes >= at_peak / 100).enumerate()
+    {
+        writeln!(to, "  {:>9}  {place}", Bytes(*bytes))?;
+        if rank == 0 {
+            stack::lines(&peak.sites[0].stack, false)
+                .iter()
+                .try_for_each(|line| writeln!(to, "               {line}"))?;
+        }
     }
     writeln!(to)
+}
+
+/// Whether a process freed most of its memory on its way out, so that its peak says more than its end.
+pub fn has_let_go(process: &ProcessReport) -> bool {
+    let at_peak = process.peak.sites.first().map_or(0, |site| site.resident_bytes);
+    process.ended.is_some()
+        && process.sites.iter().all(|site| site.resident_bytes < at_peak / 2)
+        && at_peak >= 1 << 20
 }

@@ -115,8 +115,14 @@ fn write_process(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     }
     writeln!(to)?;
     account::write(process, to)?;
-    finding::write_all(process, top, to)?;
-    finding::write_peak(process, top, to)?;
+    if finding::has_let_go(process) {
+        finding::write_peak(process, top, to)?;
+        writeln!(to, "Still held at its end:\n")?;
+        finding::write_all(process, top.min(2), to)?;
+    } else {
+        finding::write_all(process, top, to)?;
+        finding::write_peak(process, top, to)?;
+    }
     let advice = process.advice.iter().map(|advice| ("Advice", advice));
     let remarks: Vec<_> = advice.chain(process.notes.iter().map(|note| ("Note", note))).collect();
     remarks.iter().try_for_each(|(label, text)| writeln!(to, "{label}: {}", printable(text)))?;

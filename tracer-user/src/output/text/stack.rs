@@ -29,6 +29,9 @@ pub fn place(frame: Option<&Frame>) -> String {
 fn location(frame: &Frame) -> String {
     match (&frame.file, frame.line, &frame.module) {
         (Some(file), Some(line), _) => format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)),
+        (Some(file), None, _) if Language::of(frame).is_some() => {
+            file.rsplit('/').next().unwrap_or(file).into()
+        }
         (_, _, Some(module)) if !frame.function.starts_with(&format!("{module}+")) => module.clone(),
         _ => String::new(),
     }

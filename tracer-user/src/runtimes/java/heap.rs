@@ -84,6 +84,10 @@ struct Marker<'a> {
 }
 
 impl Heap for JavaHeap {
+    fn moves_objects(&self) -> bool {
+        true
+    }
+
     fn mark(&mut self, memory: &mut Peek, marks: &mut Marks) -> Option<()> {
         let vm = &*self.vm;
         let collections = vm.collections(memory)?;

@@ -57,6 +57,10 @@ struct Marker<'a> {
 }
 
 impl Heap for JuliaHeap {
+    fn moves_objects(&self) -> bool {
+        false
+    }
+
     fn mark(&mut self, memory: &mut Peek, marks: &mut Marks) -> Option<()> {
         let mut marker =
             Marker { heap: self, types: FxHashMap::default(), modules: VecDeque::new(), tasks: Vec::new() };
