@@ -1,8 +1,10 @@
 //! End-to-end tests: the real binary and the real probes, on workloads with known answers. They need root.
 
 mod allocators;
+mod audit;
 mod backtraces;
 mod budget;
+mod cluster;
 mod corpus;
 mod errors;
 mod exact_bytes;

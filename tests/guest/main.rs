@@ -136,3 +136,82 @@ fn a_python_line_is_named_after_the_kill() {
     assert_eq!(process.ended.as_deref(), Some("oom_kill"));
     assert!(frame["function"] == "<module>" && frame["line"] == 4, "{frame}");
 }
+
+/// Ends its processes when the test does.
+struct Crowd(Vec<std::process::Child>);
+
+impl Crowd {
+    fn add(&mut self, group: &str, command: &mut Command) {
+        require_guest();
+        let group = Path::new("/sys/fs/cgroup").join(group);
+        fs::create_dir_all(&group).unwrap();
+        self.0.push(command.spawn().unwrap());
+        fs::write(group.join("cgroup.procs"), self.0.last().unwrap().id().to_string()).unwrap();
+    }
+}
+
+impl Drop for Crowd {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|child| _ = child.kill().and_then(|()| child.wait()));
+    }
+}
+
+#[test]
+fn an_audit_puts_one_leak_first_among_200_and_labels_come_from_cgroups() {
+    let (mut crowd, container) = (Crowd(Vec::new()), "0123456789abcdef".repeat(4));
+    let groups = [
+        &format!("system.slice/docker-{container}.scope"),
+        "system.slice/slurmstepd.scope/job_90/step_3/user",
+    ];
+    (0..197).for_each(|_| crowd.add("quiet.service", Command::new("busybox").args(["sleep", "3000"])));
+    groups.iter().for_each(|group| crowd.add(group, Workload::Drip.command().arg("steady")));
+    crowd.add(groups[1], Workload::Drip.command().arg("leak"));
+    let audit = |options: &[&str]| {
+        Report::of_success(&leakbpf().args(["--format", "json"]).args(options).output().unwrap())
+    };
+    let pids = |report: &Report| report.processes.iter().map(|process| process.pid).collect::<Vec<_>>();
+
+    let report = audit(&["--all", "-d", "25"]);
+    let first = &report.processes[0];
+    assert_eq!(
+        (first.pid, &*first.verdict, first.line()),
+        (crowd.0[199].id(), "leak", Some(line_of("drip.c", "drip"))),
+        "{}",
+        first.reason
+    );
+    assert_eq!([&first.labels["slurm_job"], &first.labels["slurm_step"]], ["90", "3"]);
+    assert!(
+        report.processes.len() >= 200
+            && report.processes[1..].iter().all(|process| process.verdict == "stable")
+    );
+    assert_eq!(
+        report
+            .processes
+            .iter()
+            .filter(|process| process.labels.get("unit").is_some_and(|unit| unit == "quiet.service"))
+            .count(),
+        197
+    );
+
+    let report = audit(&["--container", &container[..12], "-d", "1"]);
+    assert_eq!(
+        (pids(&report), &report.processes[0].labels["container"]),
+        (vec![crowd.0[197].id()], &container)
+    );
+    assert_eq!(pids(&audit(&["--cgroup", "/sys/fs/cgroup/system.slice", "-d", "1"])).len(), 3);
+}
+
+#[test]
+fn the_agent_saves_a_report_at_an_oom_kill() {
+    let (group, folder) = (limited_group("job_84", 48 * MIB), tempfile::tempdir().unwrap());
+    let agent = Tracer::start(leakbpf().args(["agent", "--listen", "0", "--record-dir"]).arg(folder.path()));
+    let mut crowd = Crowd(Vec::new());
+    crowd.add(group.to_str().unwrap(), Workload::Drip.command().arg("leak"));
+    assert!(!crowd.0[0].wait().unwrap().success());
+    agent.signal(nix::sys::signal::Signal::SIGTERM);
+    assert!(agent.wait().status.success());
+    let mut paths = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    let saved = paths.find(|path| path.to_string_lossy().ends_with("-oom.json")).unwrap();
+    let first = Report::parse(&fs::read(saved).unwrap(), b"").processes.remove(0);
+    assert_eq!((first.ended.as_deref(), first.line()), (Some("oom_kill"), Some(line_of("drip.c", "drip"))));
+}

@@ -58,6 +58,7 @@ workloads! {
     OwnAllocator: "gcc" "own_allocator.c" "",
     EmbeddedPython: "gcc" "embedded_python.c" "",
     Datatypes: "mpicc" "stories/datatypes.c" "",
+    Drip: "gcc" "drip.c" "",
     Rows: "gcc" "stories/rows.c" "",
 }
 

@@ -6,11 +6,13 @@ mod build;
 mod report;
 mod run;
 mod runtimes;
+mod scene;
 
 pub use build::{Workload, line_of, sources};
 pub use report::{Frame, Process, Report, Site, assert_near};
 pub use run::{Target, Tracer, leakbpf, trace, trace_command};
 pub use runtimes::{java, runtime};
+pub use scene::{Scene, deploy};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;

@@ -12,6 +12,8 @@ pub struct Report {
     pub mode: String,
     pub quality: Value,
     pub processes: Vec<Process>,
+    pub causes: Vec<Value>,
+    pub nodes: Vec<Value>,
     /// What leakbpf said on standard error.
     #[serde(skip)]
     pub said: String,
@@ -24,6 +26,8 @@ pub struct Report {
 pub struct Process {
     pub pid: u32,
     pub comm: String,
+    pub host: String,
+    pub labels: BTreeMap<String, String>,
     pub verdict: String,
     pub reason: String,
     pub ended: Option<String>,
@@ -74,6 +78,10 @@ impl Report {
         Self::parse(&output.stdout, &output.stderr)
     }
 
+    pub fn leaking(&self) -> Vec<&Process> {
+        self.processes.iter().filter(|process| process.verdict == "leak").collect()
+    }
+
     /// The only process, of a trace that lost nothing.
     #[track_caller]
     pub fn process(&self) -> &Process {
@@ -83,6 +91,11 @@ impl Report {
 }
 
 impl Process {
+    /// The line of its first finding.
+    pub fn line(&self) -> Option<u64> {
+        self.rest["findings"][0]["frame"]["line"].as_u64()
+    }
+
     pub fn sites_through(&self, function: &str) -> impl Iterator<Item = &Site> {
         self.sites.iter().filter(move |site| site.passes_through(function))
     }

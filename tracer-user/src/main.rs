@@ -3,6 +3,7 @@
 //! Data flows one way: `probes` and `host` feed the `collector`, which keeps the `ledger`; its snapshots go to
 //! `analysis`, directly or through a `recording`; the report goes to `output`.
 
+mod agent;
 mod analysis;
 mod arch;
 mod cli;
@@ -28,6 +29,7 @@ fn main() -> ExitCode {
     console::init();
     let outcome = match cli.verb {
         Some(cli::Verb::Report(options)) => commands::report::run(&options),
+        Some(cli::Verb::Agent(options)) => commands::agent::run(&options),
         None => commands::trace::run(&cli.trace),
     };
     outcome.unwrap_or_else(|error| {

@@ -26,7 +26,7 @@ enum Task {
     Bench(bench::Options),
     /// Compile the probes, and update the committed object
     BuildEbpf,
-    /// Run clippy on all code, the probes too, with warnings denied, and flake8 on the Python workloads
+    /// Run clippy on all code, the probes too, with warnings denied, flake8 on Python, and shellcheck on scripts
     Lint,
 }
 
@@ -41,7 +41,9 @@ fn main() -> Result<()> {
         Task::Bench(options) => bench::run(&sh, &options),
         Task::BuildEbpf => ebpf::build(&sh),
         Task::Lint => {
-            setup::debian_packages(&sh, &["flake8"])?;
+            setup::debian_packages(&sh, &["flake8", "shellcheck"])?;
+            let scripts = [sh.read_dir("deploy/slurm")?, sh.read_dir("tests/scenes")?].concat();
+            cmd!(sh, "shellcheck .ci/run {scripts...}").run()?;
             cmd!(sh, "/usr/bin/flake8 --max-line-length 120 tests").run()?;
             cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
             cmd!(sh, "cargo clippy --package leakbpf --test guest -- -D warnings").run()?;

@@ -13,8 +13,8 @@ type Runtime = (&'static str, &'static str);
 pub const PYTORCH: Runtime = ("pytorch", "python=3.12 pytorch-cpu");
 pub const JULIA: Runtime = ("julia-1.12", "julia=1.12");
 
-/// The oldest and the newest of each language, and one that is too old.
-pub const USUAL: [Runtime; 10] = [
+/// The oldest and the newest of each language, one that is too old, and a control plane.
+pub const USUAL: [Runtime; 11] = [
     ("python-3.8", "python=3.8"),
     ("python-3.9", "python=3.9"),
     ("python-3.14", "python=3.14"),
@@ -25,6 +25,7 @@ pub const USUAL: [Runtime; 10] = [
     JULIA,
     ("go", "go-nocgo"),
     ("node", "nodejs=22"),
+    ("kubernetes", "kubernetes-server kubernetes-client etcd"),
 ];
 
 pub const OTHERS: [Runtime; 7] = [

@@ -60,10 +60,34 @@ pub fn debian_packages(sh: &Shell, packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
+    // Some of them are servers, which the tests start by themselves and which must not start now.
+    let _policy = NoServices::new(sh)?;
     let apt = || as_root(sh, &["DEBIAN_FRONTEND=noninteractive".into()], "apt-get").arg("-qq");
     // One unreachable third-party source fails the update, and need not stop the install.
     apt().arg("update").ignore_status().run()?;
     Ok(apt().args(["install", "--yes", "--no-install-recommends"]).args(missing).run()?)
+}
+
+/// While it lives, Debian starts no service of a package that is installed. A policy of the machine's own is left.
+struct NoServices<'a>(Option<&'a Shell>);
+
+impl<'a> NoServices<'a> {
+    const POLICY: &'static str = "/usr/sbin/policy-rc.d";
+
+    fn new(sh: &'a Shell) -> Result<Self> {
+        if Path::new(Self::POLICY).exists() {
+            return Ok(Self(None));
+        }
+        let write = r#"printf '#!/bin/sh\nexit 101\n' >"$0" && chmod +x "$0""#;
+        as_root(sh, &[], "sh").args(["-c", write, Self::POLICY]).quiet().run()?;
+        Ok(Self(Some(sh)))
+    }
+}
+
+impl Drop for NoServices<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|sh| _ = as_root(sh, &[], "rm").arg(Self::POLICY).quiet().run());
+    }
 }
 
 /// The directory that holds `bpf-linker`.

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::kernels::Version;
 use crate::{ebpf, runtimes, setup, vm};
 
-const PACKAGES: [&str; 16] = [
+const PACKAGES: [&str; 26] = [
     "gcc",
     "g++",
     "libc6-dev",
@@ -25,12 +25,22 @@ const PACKAGES: [&str; 16] = [
     "libmimalloc-dev",
     "libopenmpi-dev",
     "openmpi-bin",
+    "slurmctld",
+    "slurmd",
+    "slurm-client",
+    "munge",
+    "libpmix-dev",
+    "prometheus",
+    "systemd",
+    "iproute2",
+    "curl",
+    "openssl",
 ];
 const CORPUS_REPEATS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Skip the guests, the verdict corpus and the stories
+    /// Skip the guests, the verdict corpus, the stories and the cluster
     #[arg(long, conflicts_with = "full")]
     quick: bool,
     /// Also repeat the verdict corpus, add churn to it, try every runtime version, and run every guest test on every kernel
@@ -62,13 +72,14 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     ebpf::build(sh)?;
     let suites = build(sh)?;
     cmd!(sh, "cargo test --release --package leakbpf --bins").run()?;
-    let slow = ["corpus::", "stories::", "a_sampled_leak"].map(|name| ["--skip", name]);
+    let slow = ["corpus::", "stories::", "a_sampled_leak", "cluster::"].map(|name| ["--skip", name]);
     e2e(sh, &suites, &[slow.as_flattened(), versions].concat())?;
     if options.quick {
         return Ok(());
     }
     // Each of these keeps a core busy.
     run_suite(sh, &suites, "2", &[&["stories::", "a_sampled_leak"], versions].concat())?;
+    run_suite(sh, &suites, "1", &["cluster::"])?;
     for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
         corpus(sh, &suites)?;
     }

@@ -23,10 +23,20 @@ pub const SMOKE_TESTS: [&str; 7] = [
     "runs_into_its_limit",
 ];
 /// What depends most on the kernel.
-pub const CORE_TESTS: [&str; 6] =
-    ["exact_bytes::", "residency::", "lifecycle::", "its_limit", "swapped_pages", "a_kernel_thread"];
+pub const CORE_TESTS: [&str; 8] = [
+    "exact_bytes::",
+    "residency::",
+    "lifecycle::",
+    "its_limit",
+    "swapped_pages",
+    "a_kernel_thread",
+    "an_audit_puts",
+    "the_agent_saves",
+];
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 12] = [
+const HOST_ONLY: [&str; 14] = [
+    "audit::",
+    "cluster::",
     "stories::",
     "backtraces::j",
     "backtraces::node",
@@ -62,6 +72,7 @@ mount -t devtmpfs devtmpfs /dev
 mkdir /dev/pts /dev/shm /run/tmp
 mount -t devpts devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm
+busybox ip link set lo up
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/tmp SLOW_MACHINE=1
 echo \"Linux $(uname -r)\"
 ";

@@ -16,7 +16,7 @@ SITE void exchange(int is_fixed) {
 
 int main(int count, char **arguments) {
     MPI_Init(NULL, NULL);
-    int rank, pid = getpid(), pids[2];
+    int rank, pid = getpid(), pids[4];
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Gather(&pid, 1, MPI_INT, pids, 1, MPI_INT, 0, MPI_COMM_WORLD);
     if (rank == 0) say("pids %d,%d", pids[0], pids[1]), ready();

@@ -122,7 +122,8 @@ pub fn notes(report: &ProcessReport, history: &ProcessHistory) -> Vec<String> {
     let mut notes = Vec::new();
     match &latest.heap_probes {
         HeapProbes::Unavailable { reason } => notes.push(format!("Only pages were traced: {reason}.")),
-        HeapProbes::On { late_us, .. } if *late_us > 0 => notes.push(format!(
+        HeapProbes::NoRights => notes.push("Without root only its census was taken. Root would add the lines and threads that hold the memory.".into()),
+HeapProbes::On { late_us, .. } if *late_us > 0 => notes.push(format!(
             "The heap probes came {:.1} ms after it started. Blocks from before that belong to no site.",
             *late_us as f64 / 1e3
         )),
@@ -169,7 +170,7 @@ None => "Its allocator's records cannot be read, so freed memory that it keeps i
     }
     if overhead.budget_percent.is_some_and(|budget| overhead.toll_percent > budget) {
         notes.push(format!(
-            "The fixed toll on its system calls and faults is {:.1}%, which alone exceeds the budget.",
+            "The fixed toll on its system calls and faults, with any CPU time that leakbpf took from it, is {:.1}%, which alone exceeds the budget.",
             overhead.toll_percent
         ));
     }

@@ -20,6 +20,8 @@ pub struct History {
     pub losses: Losses,
     /// How many ended processes were dropped.
     pub forgotten: u64,
+    #[serde(default)]
+    pub oom_kills: u64,
     #[serde(with = "pairs")]
     processes: BTreeMap<ProcessId, ProcessHistory>,
 }
@@ -94,7 +96,7 @@ impl History {
 
     /// Takes in what `news` gave.
     pub fn absorb(&mut self, news: Snapshot) {
-        (self.time, self.losses) = (news.time, news.losses);
+        (self.time, self.losses, self.oom_kills) = (news.time, news.losses, news.oom_kills);
         for mut process in news.processes {
             let sites = std::mem::take(&mut process.sites);
             let history =

@@ -4,7 +4,9 @@
 mod advice;
 mod findings;
 mod history;
+mod hostlist;
 mod managed;
+mod merge;
 mod report;
 mod sites;
 mod suppressions;
@@ -19,6 +21,8 @@ use serde::{Deserialize, Serialize};
 
 pub use findings::is_users_code;
 pub use history::History;
+pub use hostlist::expand_hosts;
+pub use merge::{Merger, Part};
 pub use report::*;
 pub use suppressions::Suppressions;
 
@@ -37,6 +41,11 @@ pub struct About {
     pub mode: String,
     /// Seconds since 1970.
     pub started_at: u64,
+    /// The group that was audited, in words.
+    pub group: Option<String>,
+    /// Under Slurm: its name for this node, and the list of all that the audit was started on.
+    pub node: Option<String>,
+    pub node_list: Option<String>,
 }
 
 /// Everything that a report is made from. `names` covers the stacks that `history` mentions.
@@ -47,31 +56,11 @@ pub struct Trace {
     pub names: Names,
 }
 
-/// One report on one or more traces.
-pub fn report(traces: &[&Trace], suppressions: &Suppressions) -> Report {
-    let mut report = Report { schema: SCHEMA, ..Report::default() };
-    for trace in traces {
-        let History { time, losses, forgotten, .. } = &trace.history;
-        let mut processes: Vec<_> =
-            trace.history.processes().map(|found| process(trace, found, suppressions)).collect();
-        verdict::forecast(&mut processes);
-        report.processes.append(&mut processes);
-        report.mode.clone_from(&trace.about.mode);
-        report.duration_s = report.duration_s.max(time.seconds());
-        report.quality.lost.add(losses);
-        report.quality.omitted_processes += forgotten;
-    }
-    report.quality.lost_events = report.quality.lost.total();
-    for site in report.processes.iter().flat_map(|process| &process.sites).filter(|site| site.truncated) {
-        report.quality.truncated_stacks += 1;
-        report.quality.truncated_bytes += site.retained_bytes;
-    }
-    let suspicion = |process: &ProcessReport| {
-        let held: u64 = process.sites.iter().map(|site| site.resident_bytes).sum();
-        (process.verdict, -process.growth_bytes_per_s, std::cmp::Reverse(held))
-    };
-    report.processes.sort_by_cached_key(suspicion);
-    report
+/// A report on one trace.
+pub fn report(trace: &Trace, suppressions: &Suppressions) -> Report {
+    let mut merger = Merger::default();
+    merger.add(Part::of(trace, suppressions));
+    merger.finish()
 }
 
 fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions) -> ProcessReport {
@@ -93,12 +82,16 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
     let mut report = ProcessReport {
         host: trace.about.host.clone(),
         pid: latest.id.pid,
+        start_ticks: latest.context.start_ticks,
         comm: latest.name.clone(),
-        labels: BTreeMap::new(),
+        labels: latest.context.labels.clone(),
         verdict: judgement.verdict,
         reason: judgement.reason,
         growth_bytes_per_s: judgement.rate as i64,
         seconds_to_limit: None,
+        is_climbing: judgement.is_climbing,
+        outlier: false,
+        traced: !matches!(latest.heap_probes, HeapProbes::Watched | HeapProbes::NoRights),
         duration_s: latest.time.seconds() - latest.started.seconds(),
         rss_start_bytes: account.start.rss(),
         rss_end_bytes: account.now.rss(),

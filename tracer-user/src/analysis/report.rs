@@ -1,6 +1,6 @@
 //! The report. Serialized, these types are the JSON output, whose fields are a promise to users.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -19,6 +19,47 @@ pub struct Report {
     pub quality: Quality,
     /// The likeliest cause first.
     pub processes: Vec<ProcessReport>,
+    /// The findings of the suspects, joined across processes and hosts.
+    pub causes: Vec<Cause>,
+    /// One for each trace, and for each host that was expected and has none.
+    pub nodes: Vec<Node>,
+    /// It covers groups of processes, and not only ones that the user picked.
+    #[serde(skip)]
+    pub is_audit: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Cause {
+    pub frame: Option<Arc<Frame>>,
+    pub verdict: Verdict,
+    pub retained_bytes: u64,
+    pub resident_bytes: u64,
+    pub growth_bytes_per_s: i64,
+    /// Positions in `processes`.
+    pub processes: Vec<usize>,
+    pub hosts: BTreeSet<String>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Node {
+    pub host: Option<String>,
+    pub file: Option<String>,
+    pub status: NodeStatus,
+    pub problem: Option<String>,
+    pub growth_bytes_per_s: i64,
+    /// It grows far faster than most.
+    pub outlier: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeStatus {
+    #[default]
+    Ok,
+    Lossy,
+    Unfinished,
+    Damaged,
+    Missing,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -33,7 +74,7 @@ pub struct Quality {
 }
 
 /// In order of suspicion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Leak,
@@ -52,10 +93,12 @@ pub enum Ended {
     OomKill,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct ProcessReport {
     pub host: String,
     pub pid: Pid,
+    #[serde(skip)]
+    pub start_ticks: u64,
     pub comm: String,
     pub labels: BTreeMap<String, String>,
     pub verdict: Verdict,
@@ -63,6 +106,13 @@ pub struct ProcessReport {
     pub reason: String,
     pub growth_bytes_per_s: i64,
     pub seconds_to_limit: Option<f64>,
+    /// It grows steadily, whatever the verdict.
+    #[serde(skip)]
+    pub is_climbing: bool,
+    /// It grows far faster than most of the same program in its job.
+    pub outlier: bool,
+    /// Probes were on it, and so it can have sites.
+    pub traced: bool,
     pub duration_s: f64,
     pub rss_start_bytes: u64,
     pub rss_end_bytes: u64,
@@ -90,7 +140,7 @@ pub struct ProcessReport {
     pub sites: Vec<Site>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Runtime {
     pub name: String,
     pub version: String,
@@ -99,7 +149,7 @@ pub struct Runtime {
 }
 
 /// What the program can still reach in a collected heap.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct ManagedHeap {
     pub runtime: String,
     pub reachable_bytes: u64,
@@ -110,7 +160,7 @@ pub struct ManagedHeap {
 }
 
 /// Objects that own native memory.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Wrappers {
     pub class: String,
     pub reachable_growth: i64,
@@ -118,7 +168,7 @@ pub struct Wrappers {
 }
 
 /// What the trace cost the process, in percent of its wall-clock time.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Overhead {
     pub percent: f64,
     /// The part that no sampling can lessen.
@@ -128,14 +178,14 @@ pub struct Overhead {
     pub heap_traced_percent: f64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct OutsideRss {
     pub swap_growth_bytes: i64,
     pub copied_on_write_bytes: u64,
     pub memory_files_growth_bytes: i64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct FreeHeapReport {
     pub resident_bytes: u64,
     pub pinned_bytes: u64,
@@ -143,13 +193,13 @@ pub struct FreeHeapReport {
     pub arena_bytes: Vec<u64>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Machine {
     pub memory_bytes: u64,
     pub available_bytes: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Peak {
     pub rss_bytes: u64,
     /// When the sites held the most, and the largest of them then.
@@ -157,7 +207,7 @@ pub struct Peak {
     pub sites: Vec<PeakSite>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct PeakSite {
     pub kind: Kind,
     pub retained_bytes: u64,
@@ -166,7 +216,7 @@ pub struct PeakSite {
     pub stack: Vec<Arc<Frame>>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Thread {
     pub tid: Tid,
     pub name: String,
@@ -175,7 +225,7 @@ pub struct Thread {
     pub heap_bytes: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct ThreadShare {
     pub tid: Tid,
     pub name: String,
@@ -211,7 +261,7 @@ pub enum Shape {
     Unclear,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Site {
     pub kind: Kind,
     pub memory: Memory,
@@ -244,7 +294,7 @@ pub struct Site {
 }
 
 /// Sites with one cause.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     /// The innermost frame of the user's own code.
     pub frame: Option<Arc<Frame>>,

@@ -1,11 +1,14 @@
 //! Growth that the user knows about. Such sites stay in the report, marked, and do not count toward a verdict.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use wildmatch::WildMatch;
 
 use crate::stacks::{Frame, NamedStack};
 
 #[derive(Default)]
-pub struct Suppressions(Vec<WildMatch>);
+pub struct Suppressions(Vec<(WildMatch, AtomicBool)>);
 
 impl Suppressions {
     /// One pattern a line. LeakSanitizer's `leak:` prefix is accepted.
@@ -14,20 +17,33 @@ impl Suppressions {
         let patterns =
             lines.filter(|line| !line.starts_with('#')).map(|line| line.split(" #").next().unwrap_or(line));
         let patterns = patterns.map(|line| line.strip_prefix("leak:").unwrap_or(line).trim());
-        self.0.extend(patterns.filter(|pattern| !pattern.is_empty()).map(WildMatch::new));
+        self.0.extend(
+            patterns
+                .filter(|pattern| !pattern.is_empty())
+                .map(|pattern| (WildMatch::new(pattern), AtomicBool::new(false))),
+        );
     }
 
     pub fn matches(&self, stack: &NamedStack) -> bool {
-        self.0.iter().any(|pattern| stack.frames.iter().any(|frame| matches_frame(pattern, frame)))
+        self.0.iter().any(|(pattern, _)| stack.frames.iter().any(|frame| matches_frame(pattern, frame)))
     }
 
-    /// The patterns that match none of `stacks`, which are probably misspelt.
-    pub fn unused<'a>(&self, stacks: impl Iterator<Item = &'a NamedStack> + Clone) -> Vec<String> {
-        let frames = || stacks.clone().flat_map(|stack| &stack.frames);
+    /// Takes note of the patterns that match one of `stacks`.
+    pub fn try_on<'a>(&self, stacks: impl Iterator<Item = &'a NamedStack> + Clone) {
+        for (pattern, is_used) in self.0.iter().filter(|(_, is_used)| !is_used.load(Relaxed)) {
+            is_used.fetch_or(
+                stacks.clone().flat_map(|stack| &stack.frames).any(|frame| matches_frame(pattern, frame)),
+                Relaxed,
+            );
+        }
+    }
+
+    /// The patterns that have matched nothing that they were tried on, which are probably misspelt.
+    pub fn unused(&self) -> Vec<String> {
         self.0
             .iter()
-            .filter(|pattern| !frames().any(|frame| matches_frame(pattern, frame)))
-            .map(WildMatch::to_string)
+            .filter(|(_, is_used)| !is_used.load(Relaxed))
+            .map(|(pattern, _)| pattern.to_string())
             .collect()
     }
 }

@@ -76,7 +76,7 @@ pub fn trace(at: impl Fn(f64) -> Vec<f64>, adjust: impl Fn(&mut Snapshot)) -> Tr
 }
 
 fn judged(trace: &Trace) -> ProcessReport {
-    report(&[trace], &Suppressions::default()).processes.remove(0)
+    report(trace, &Suppressions::default()).processes.remove(0)
 }
 
 fn process(snapshot: &mut Snapshot) -> &mut ProcessSnapshot {
@@ -132,7 +132,7 @@ fn lost_frees_do_not_make_a_leak_but_do_not_hide_one_that_the_kernel_confirms() 
 fn suppressed_growth_is_listed_last_and_is_no_leak() {
     let mut suppressions = Suppressions::default();
     suppressions.add("site0");
-    let found = report(&[&trace(|t| vec![t, 0.5], |_| ())], &suppressions).processes.remove(0);
+    let found = report(&trace(|t| vec![t, 0.5], |_| ()), &suppressions).processes.remove(0);
     assert_eq!((found.verdict, found.sites[1].suppressed, found.findings.len()), (Verdict::Stable, true, 1));
 }
 

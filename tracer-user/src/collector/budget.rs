@@ -47,6 +47,8 @@ pub struct Budget {
     /// The threads that have allocated since the last reading, with how often.
     pub callers: rustc_hash::FxHashMap<u32, u32>,
     has_backed_off: bool,
+    /// It has long stopped growing, and gets no windows.
+    pub is_resting: bool,
 }
 
 impl Treasury {
@@ -64,6 +66,7 @@ impl Treasury {
             spread: 1.0,
             callers: rustc_hash::FxHashMap::default(),
             has_backed_off: false,
+            is_resting: false,
         }
     }
 }
@@ -102,12 +105,15 @@ impl Collector {
                 budget.governor.back_off();
                 budget.has_backed_off = true;
             }
-            if budget.governor.should_open() {
+            let is_resting = budget.is_resting && self.treasury.budget.is_some();
+            if budget.governor.should_open() && !is_resting {
                 budget.governor.open();
                 budget.window += 1;
                 self.update_heap(id, None);
                 self.ledger.apply(id, self.time(now), Change::WindowOpened);
-            } else if budget.meter.ended_window == budget.window && self.probes.losses().process_events > 0 {
+            } else if is_resting
+                || (budget.meter.ended_window == budget.window && self.probes.losses().process_events > 0)
+            {
                 let window = budget.window;
                 self.end_window(id, window, now);
             }

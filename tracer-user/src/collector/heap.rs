@@ -69,7 +69,7 @@ impl Heap {
         is_open: bool,
     ) -> HeapProbes {
         if !probes.probes_heaps() {
-            return HeapProbes::Off;
+            return if probes.are_loaded() { HeapProbes::Off } else { HeapProbes::NoRights };
         }
         if code.allocators.is_empty() && !code.has_go {
             return HeapProbes::Unavailable { reason: "no allocator was found in it".into() };

@@ -1,6 +1,7 @@
 //! Joins the stages on one thread: records from the probes and readings of the host go into the ledger, and
 //! snapshots come out.
 
+mod audit;
 mod budget;
 mod code;
 mod governor;
@@ -10,6 +11,7 @@ mod lessons;
 mod modules;
 mod records;
 mod rounds;
+mod scout;
 mod syscalls;
 mod thread_stacks;
 
@@ -26,6 +28,7 @@ use crate::ledger::{Change, HeapProbes, Ledger, Snapshot, Start, Time};
 use crate::probes::{Drain, Probes, Record, monotonic_ns};
 use crate::runtimes::Watcher;
 use crate::stacks::{RawStack, StackTable};
+use audit::Audit;
 use budget::{Budget, Treasury};
 use code::{Code, NamedFile};
 use heap::Heap;
@@ -64,6 +67,8 @@ pub struct Collector {
     probes: Probes,
     ledger: Ledger,
     treasury: Treasury,
+    /// Present if the targets are a group.
+    audit: Option<Audit>,
     max_blocks: usize,
     modules: Modules,
     /// The files of programs whose exec record is yet to come.
@@ -88,6 +93,7 @@ impl Collector {
             treasury: Treasury::new(budget),
             max_blocks: (max_memory.saturating_sub(BASE_MEMORY).max(max_memory / 8) / BYTES_PER_BLOCK)
                 as usize,
+            audit: None,
             modules: Modules::new(allocators),
             programs: FxHashMap::default(),
             lessons: Lessons::default(),
@@ -247,7 +253,11 @@ impl Collector {
             }
             self.govern(batch.complete_until_ns.unwrap_or(handled_ns));
             self.ledger.limit_blocks(self.max_blocks);
-            let is_last = stop.load(Ordering::Relaxed) || self.processes.is_empty();
+            let is_over = self.processes.is_empty() && self.audit.as_ref().is_none_or(Audit::is_over);
+            let is_last = stop.load(Ordering::Relaxed) || is_over;
+            if round.is_none() {
+                self.look(is_last);
+            }
             if round.is_none() && (is_last || schedule.is_due(|| self.ledger.is_surging())) {
                 round = Some(self.begin_round(is_last));
             }
@@ -257,7 +267,8 @@ impl Collector {
     fn update(&mut self, at_ns: u64, is_last: bool) -> Update {
         self.processes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_cost(id));
         self.ledger.set_losses(self.probes.losses());
-        let snapshot = self.ledger.snapshot(self.time(at_ns), is_last);
+        let mut snapshot = self.ledger.snapshot(self.time(at_ns), is_last);
+        self.audit.iter_mut().for_each(|audit| audit.add_news(&mut snapshot));
         let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
         let mentioned = sites.flat_map(|site| [Some(site.id.stack), site.held.touched_by]).flatten();
         let stacks =

@@ -160,7 +160,7 @@ impl Collector {
         // After vfork the previous process is the parent, which lives on.
         let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
         if let Some(previous) = replacing.and_then(|previous| self.remove(previous)) {
-            tracked.budget = previous.budget;
+            (tracked.budget, tracked.census.labels) = (previous.budget, previous.census.labels);
             if exec.header.flags & flag::NEW_LEADER == 0 {
                 tracked.heap = previous.heap.after_exec();
             }

@@ -1,5 +1,7 @@
 //! One file for each verb. They only wire the stages together.
 
+pub mod agent;
+mod collecting;
 pub mod report;
 mod reporter;
 mod session;

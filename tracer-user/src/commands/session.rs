@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::{About, Trace};
+use crate::analysis::{About, History, Trace};
 use crate::collector::Update;
 use crate::ids::{Pid, StackId};
 use crate::output::file;
@@ -76,6 +76,10 @@ impl Session {
             }
         }
         &self.trace
+    }
+
+    pub fn history(&self) -> &History {
+        &self.trace.history
     }
 
     pub fn is_running(&self, pid: Pid) -> bool {

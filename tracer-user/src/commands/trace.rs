@@ -2,27 +2,23 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitCode};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
+use super::collecting::{self, Collecting, StopSignals};
 use super::reporter::Reporter;
 use super::session::Session;
-use crate::analysis::About;
-use crate::cli::{Mode, TraceOptions};
-use crate::collector::{Collector, Update};
+use crate::cli::TraceOptions;
+use crate::collector::Collector;
 use crate::console;
 use crate::host::allocator::Custom;
-use crate::host::{self, Fields, Held, Process, limits};
+use crate::host::group::Group;
+use crate::host::{Held, Process, limits};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
 use crate::output::file;
-use crate::probes::{Probes, Streams};
 use crate::recording::Recorder;
 use crate::stacks::Symbols;
 use crate::units::{Count, Seconds};
@@ -30,51 +26,45 @@ use crate::units::{Count, Seconds};
 const STATUS_PAUSE: Duration = Duration::from_millis(250);
 
 pub fn run(options: &TraceOptions) -> Result<ExitCode> {
-    let reporter = Reporter::new(&options.output)?;
-    if let Some(path) = &options.record {
-        let is_output = |output| std::path::absolute(output).ok() == std::path::absolute(path).ok();
-        ensure!(
-            !options.output.outputs.iter().any(is_output),
-            "{} is both the recording and a report; give them different names",
-            path.display()
-        );
-        file::check(path).map_err(|error| file::cannot_write(path, &error))?;
-    }
     let mut pids: Vec<Pid> = options.pid.iter().flat_map(|pids| &pids.0).copied().collect();
     pids.sort_unstable();
     pids.dedup();
+    let mut outputs = plan_outputs(options, if let [only] = pids[..] { only.0 } else { std::process::id() })?;
     let cannot_trace = |pid: Pid| format!("cannot trace pid {pid}");
     let find = |&pid| Process::for_tracing(pid).with_context(|| cannot_trace(pid));
     let processes: Vec<Process> = pids.iter().map(find).collect::<Result<_>>()?;
-    let subject = options
-        .command
-        .first()
-        .map_or_else(|| cannot_trace(pids[0]), |name| format!("cannot trace {}", name.display()));
+    let group = group(options)?;
+    let subject = match (options.command.first(), &group) {
+        (Some(name), _) => format!("cannot trace {}", name.display()),
+        (None, Some(group)) => format!("cannot audit {group}"),
+        (None, None) => cannot_trace(pids[0]),
+    };
 
     let inherited = limits::raise();
-    let (probes, streams) = Probes::load(options.mode != Mode::Pages).context(subject.clone())?;
-    limits::trim_heap();
-    let Streams { drain, log } = streams;
-    let mut collector = Collector::new(
-        probes,
-        (options.mode == Mode::Auto).then_some(options.max_overhead),
-        options.max_memory,
-        options.allocator.clone(),
-    );
+    let (mut collector, streams) =
+        collecting::prepare(&options.probing, group.is_some()).context(subject.clone())?;
     let mut targets = Vec::new();
     for process in processes {
         let id = collector.attach(process).with_context(|| cannot_trace(process.pid))?;
         targets.push(probe_heap(&mut collector, id, process));
-        collector.catch_up(&drain);
+        collector.catch_up(&streams.drain);
     }
     let held = (!options.command.is_empty()).then(|| Held::spawn(&options.command, inherited)).transpose()?;
     if let Some(held) = &held {
+        outputs = plan_outputs(options, held.pid.0)?;
         let process = Process::for_tracing(held.pid).context(subject.clone())?;
         let id = collector.attach_new(process).context(subject.clone())?;
         held.load_libraries().context(subject)?;
         targets.push(probe_heap(&mut collector, id, process));
     }
-
+    if let Some(group) = &group {
+        let count = collector.audit(group.clone(), options.duration.is_none());
+        if count == 0 {
+            let hint = if let Group::Container(_) = group { " (give its id, not its name)" } else { "" };
+            log::warn!("{group} has no process here{hint}; waiting for one");
+        }
+        targets.push(format!("{group} ({})", Count(count as u64, "process")));
+    }
     for Custom { library, prefix } in collector.unmatched_allocators() {
         log::warn!(
             "no file with {library} in its name has {prefix}malloc and {prefix}free so far; check --allocator with nm"
@@ -82,30 +72,52 @@ pub fn run(options: &TraceOptions) -> Result<ExitCode> {
     }
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let signals = runtime.block_on(async { stop_signals() })?;
-    runtime.spawn(log.forward());
-    let stop = Arc::new(AtomicBool::new(false));
-    let (sender, updates) = mpsc::unbounded_channel();
-    let collecting = std::thread::Builder::new().name("collector".into()).spawn({
-        let stop = Arc::clone(&stop);
-        move || collector.run(&drain, &stop, move |update| _ = sender.send(update))
-    })?;
+    let signals = StopSignals::new(&runtime)?;
+    let mut collecting = Collecting::start(collector, streams, &runtime)?;
     announce(&targets, options);
     let command = held.map(Held::release);
 
-    let started_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let about = About { host: host::name(), mode: options.mode.name(), started_at };
-    let recorder = options.record.as_deref().map(Recorder::new);
-    let mut session = Session::new(about, Symbols::new(options.debug_dir.clone()), recorder);
-    runtime.block_on(supervise(options, &mut session, &reporter, updates, signals, &stop));
+    let (reporter, recorder) = outputs;
+    let about = collecting::about(&options.probing, group.as_ref());
+    let mut session = Session::new(about, Symbols::new(options.probing.debug_dir.clone()), recorder);
+    runtime.block_on(supervise(options, &mut session, &reporter, &mut collecting, signals));
     console::clear_status();
-    let has_crashed = collecting.join().is_err();
+    let is_whole = collecting.finish();
     limits::trim_heap();
 
     let is_recorded = session.finish_recording();
-    let status = reporter.finish(&[session.trace()]);
+    let report = reporter.judge(session.trace());
+    let status = reporter.finish(&report);
+    if let Some(group) = group.filter(|group| *group != Group::All && report.processes.is_empty()) {
+        anyhow::bail!("{group} had no process to report on this node; check its id");
+    }
     let command_failure = command.and_then(|command| command_failure(command, &session));
-    Ok(command_failure.unwrap_or(if has_crashed || !is_recorded { ExitCode::FAILURE } else { status }))
+    Ok(command_failure.unwrap_or(if is_whole && is_recorded { status } else { ExitCode::FAILURE }))
+}
+
+fn group(options: &TraceOptions) -> Result<Option<Group>> {
+    let cgroup = options.cgroup.as_deref().map(Group::cgroup).transpose()?;
+    let (container, job) =
+        (options.container.clone().map(Group::Container), options.slurm_job.clone().map(Group::SlurmJob));
+    Ok(options.all.then_some(Group::All).or(cgroup).or(container).or(job))
+}
+
+/// `pid` is what `%p` stands for.
+fn plan_outputs(options: &TraceOptions, pid: u32) -> Result<(Reporter, Option<Recorder>)> {
+    let reporter = Reporter::new(&options.output, pid)?;
+    let Some(path) = options.record.as_deref().map(|path| file::expand(path, pid)) else {
+        return Ok((reporter, None));
+    };
+    let is_output = |output: &std::path::PathBuf| {
+        std::path::absolute(file::expand(output, pid)).ok() == std::path::absolute(&path).ok()
+    };
+    ensure!(
+        !options.output.outputs.iter().any(is_output),
+        "{} is both the recording and a report; give them different names",
+        path.display()
+    );
+    file::check(&path).map_err(|error| file::cannot_write(&path, &error))?;
+    Ok((reporter, Some(Recorder::new(&path))))
 }
 
 /// Gives the target's name for messages.
@@ -130,15 +142,6 @@ fn announce(targets: &[String], options: &TraceOptions) {
     }
 }
 
-fn stop_signals() -> std::io::Result<Vec<Signal>> {
-    let ignored = Fields::read("/proc/self/status")
-        .ok()
-        .and_then(|status| u64::from_str_radix(status.text("SigIgn")?, 16).ok());
-    let is_under_nohup = ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0);
-    let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter();
-    kinds.chain((!is_under_nohup).then(SignalKind::hangup)).map(signal).collect()
-}
-
 /// Ticks after each `period`, or never.
 fn timer(period: Option<Duration>) -> Interval {
     let period = period.unwrap_or(Duration::from_secs(u32::MAX.into()));
@@ -152,17 +155,9 @@ async fn supervise(
     options: &TraceOptions,
     session: &mut Session,
     reporter: &Reporter,
-    mut updates: UnboundedReceiver<Update>,
-    signals: Vec<Signal>,
-    stop: &Arc<AtomicBool>,
+    collecting: &mut Collecting,
+    mut signals: StopSignals,
 ) {
-    for mut signal in signals {
-        let stop = Arc::clone(stop);
-        tokio::spawn(async move {
-            signal.recv().await;
-            stop.store(true, Ordering::Relaxed);
-        });
-    }
     let began = Instant::now();
     let (mut deadline, mut interim) = (timer(options.duration), timer(options.interval));
     // A command shares the terminal, and a status line would get mixed up with what it prints.
@@ -170,12 +165,13 @@ async fn supervise(
     loop {
         tokio::select! {
             biased;
-            _ = deadline.tick(), if !stop.load(Ordering::Relaxed) => stop.store(true, Ordering::Relaxed),
-            update = updates.recv() => match update {
+            () = signals.next() => collecting.stop(),
+            _ = deadline.tick(), if !collecting.is_stopping() => collecting.stop(),
+            update = collecting.updates.recv() => match update {
                 Some(update) => session.absorb(update),
                 None => return,
             },
-            _ = interim.tick(), if !stop.load(Ordering::Relaxed) => {
+            _ = interim.tick(), if !collecting.is_stopping() => {
                 console::clear_status();
                 reporter.interim(session.trace());
                 interim.reset();

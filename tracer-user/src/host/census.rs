@@ -8,6 +8,7 @@ use rangemap::RangeSet;
 
 use super::cgroup::Membership;
 use super::glibc::{self, MainArena, PageReader};
+use super::labels::{self, Labels};
 use super::memory::Memory;
 use super::memory_files::{self, MemoryFiles};
 use super::{Fields, Mapping, Process, Root};
@@ -41,6 +42,10 @@ pub struct CensusTaker {
     in_memory: HashMap<u64, bool>,
     scan_cursor: Address,
     has_begun: bool,
+    /// They are kept once seen, as a program can overwrite its environment.
+    pub labels: Labels,
+    start_ticks: u64,
+    count: u64,
 }
 
 impl CensusTaker {
@@ -50,6 +55,7 @@ impl CensusTaker {
             main_arena: self.main_arena,
             frees_lazily: self.frees_lazily,
             has_begun: true,
+            labels: self.labels.clone(),
             ..Self::default()
         }
     }
@@ -83,6 +89,12 @@ impl CensusTaker {
         let scans = self.plan_scan(&mappings, stale).iter().map(|span| memory.scan(span)).collect();
         let counters = self.counters(process, self.frees_lazily)?;
         self.has_begun = true;
+        self.count += 1;
+        // A new process is often moved to its cgroup just after it has started.
+        if self.count.is_power_of_two() || self.count.is_multiple_of(64) {
+            self.labels.extend(labels::of(process));
+            self.start_ticks = process.start_ticks();
+        }
 
         let names = || mappings.iter().filter_map(|mapping| mapping.path.file_name()?.to_str());
         let context = Context {
@@ -93,21 +105,19 @@ impl CensusTaker {
                 .find_map(|name| RUNTIMES.iter().find(|row| name.starts_with(row.0)))
                 .map(|row| row.1.to_owned())
                 .or_else(|| (names().next() == Some("node")).then(|| "Node".into())),
+            labels: self.labels.clone(),
+            start_ticks: self.start_ticks,
             ..Context::default()
         };
         Some(Census { counters, mappings: regions, scans, arenas, files, context, ..Census::default() })
     }
 
     fn counters(&self, process: Process, with_lazily_freed: bool) -> Option<Counters> {
-        let status = process.status().ok()?;
+        let counters = process.counters()?;
         let rollup = with_lazily_freed.then(|| Fields::read(process.path("smaps_rollup")).ok()).flatten();
         Some(Counters {
-            anonymous: status.number("RssAnon")?,
-            file: status.number("RssFile")?,
-            shared: status.number("RssShmem")?,
-            swap: status.number("VmSwap").unwrap_or(0),
-            peak: status.number("VmHWM").unwrap_or(0),
             lazily_freed: rollup.and_then(|rollup| rollup.number("LazyFree")).unwrap_or(0),
+            ..counters
         })
     }
 

@@ -10,6 +10,8 @@ use crate::ids::Pid;
 const PERIOD: Duration = Duration::from_millis(500);
 /// With less than this much of a core idle, the tracer's work holds a target up.
 const SPARE_CORE: f64 = 0.3;
+/// Unless it is the tracer that fills a core which nothing else wants.
+const OWN_CORE: f64 = 0.8;
 
 pub fn cpu_ns(pid: Pid) -> Option<u64> {
     Some(Duration::from(clock_getcpuclockid(pid.into()).ok()?.now().ok()?).as_nanos() as u64)
@@ -36,8 +38,8 @@ impl Crowding {
         let own_ns = cpu_ns(Pid(std::process::id()))?;
         let (time, idle_before, own_before) = self.last.replace((Instant::now(), idle, own_ns))?;
         let seconds = time.elapsed().as_secs_f64();
-        let is_crowded = (idle - idle_before) / seconds < SPARE_CORE;
-        self.share = if is_crowded { (own_ns - own_before) as f64 / 1e9 / seconds } else { 0.0 };
+        let (idle, own) = ((idle - idle_before) / seconds, (own_ns - own_before) as f64 / 1e9 / seconds);
+        self.share = if idle < SPARE_CORE && idle + own < OWN_CORE { own } else { 0.0 };
         Some(())
     }
 

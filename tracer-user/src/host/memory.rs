@@ -32,7 +32,8 @@ pub type PageBytes = [u8; PAGE_SIZE as usize];
 /// Both files stay tied to one address space, whatever becomes of the pid.
 pub struct Memory {
     pagemap: File,
-    contents: File,
+    /// Without root, a kernel may show the page tables and not the memory.
+    contents: Option<File>,
     process: Process,
     /// Where regular files are mapped, as last read.
     files: RefCell<RangeSet<Address>>,
@@ -44,7 +45,7 @@ impl Memory {
     pub fn open(process: Process) -> io::Result<Self> {
         Ok(Self {
             pagemap: File::open(process.path("pagemap"))?,
-            contents: File::open(process.path("mem"))?,
+            contents: File::open(process.path("mem")).ok(),
             process,
             files: RefCell::default(),
             present: RefCell::default(),
@@ -83,7 +84,7 @@ impl Memory {
 
     /// Reading a page that is not resident would bring it in, so the caller must know that it is.
     pub fn read_resident(&self, address: Address, into: &mut [u8]) -> bool {
-        self.contents.read_exact_at(into, address.0).is_ok()
+        self.contents.as_ref().is_some_and(|file| file.read_exact_at(into, address.0).is_ok())
     }
 }
 

@@ -4,6 +4,8 @@ pub mod allocator;
 mod census;
 mod cgroup;
 mod glibc;
+pub mod group;
+pub mod labels;
 mod launch;
 pub mod limits;
 pub mod load;
@@ -35,6 +37,8 @@ pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }
 
+/// In a container the host's name is not the node's, and so a variable can give that.
 pub fn name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+    let given = std::env::var_os("LEAKBPF_HOST").filter(|name| !name.is_empty());
+    given.or_else(|| nix::unistd::gethostname().ok()).unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::maps::{self, Mapping};
 use super::root::{self, Root};
 use crate::ids::{Pid, Span, Tid};
+use crate::ledger::Counters;
 
 /// A process, reached through a thread that is alive: a main thread that has ended shows no memory.
 #[derive(Clone, Copy)]
@@ -132,9 +133,35 @@ impl Process {
         spans
     }
 
+    pub fn uid(&self) -> Option<u32> {
+        self.status().ok()?.text("Uid")?.split_whitespace().next()?.parse().ok()
+    }
+
+    pub fn counters(&self) -> Option<Counters> {
+        let status = self.status().ok()?;
+        Some(Counters {
+            anonymous: status.number("RssAnon")?,
+            file: status.number("RssFile")?,
+            shared: status.number("RssShmem")?,
+            swap: status.number("VmSwap").unwrap_or(0),
+            peak: status.number("VmHWM").unwrap_or(0),
+            lazily_freed: 0,
+        })
+    }
+
     /// Its pid in its own namespace.
     pub fn own_pid(&self) -> Option<u32> {
         self.status().ok()?.text("NStgid")?.split_whitespace().last()?.parse().ok()
+    }
+
+    /// With its pid, it tells a process from all others since the machine started.
+    pub fn start_ticks(&self) -> u64 {
+        Self { live_thread: self.pid, ..*self }.stat_field(22).unwrap_or(0)
+    }
+
+    /// It changes at an exec.
+    pub fn stack_base(&self) -> Option<u64> {
+        self.stat_field(28)
     }
 
     pub fn started(&self) -> Option<SystemTime> {

@@ -77,6 +77,11 @@ impl Ledger {
         }
     }
 
+    /// Drops a process that is no longer traced, with all that is known of it.
+    pub fn forget(&mut self, id: ProcessId) {
+        self.replaced.extend(self.processes.remove(&id).map(|_| id));
+    }
+
     /// Keeps only a sample of the blocks once there are more than `most`.
     pub fn limit_blocks(&mut self, most: usize) {
         while self.processes.values().map(|process| process.blocks.len()).sum::<usize>() > most.max(1)
@@ -105,6 +110,12 @@ impl Ledger {
     pub fn snapshot(&mut self, time: Time, is_last: bool) -> Snapshot {
         let mut processes = std::mem::take(&mut self.ended);
         processes.extend(self.processes.values_mut().map(|process| process.snapshot(time, is_last)));
-        Snapshot { time, losses: self.losses, processes, replaced: std::mem::take(&mut self.replaced) }
+        Snapshot {
+            time,
+            losses: self.losses,
+            processes,
+            replaced: std::mem::take(&mut self.replaced),
+            oom_kills: 0,
+        }
     }
 }

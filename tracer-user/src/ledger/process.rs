@@ -295,6 +295,11 @@ impl Process {
             let mapped: RangeSet<Address> = census.mappings.iter().map(|(span, ..)| span.clone()).collect();
             mapped.gaps(&(Address(0)..Address(u64::MAX))).for_each(|gap| self.pages.mark_known(gap));
         }
+        if self.heap_probes == HeapProbes::NoRights {
+            // No record tells what has been unmapped.
+            let mapped: RangeSet<Address> = census.mappings.iter().map(|(span, ..)| span.clone()).collect();
+            mapped.gaps(&(Address(0)..Address(u64::MAX))).for_each(|gap| drop(self.clear(&gap)));
+        }
         for (span, backing, mapper) in census.mappings {
             let owner = self.owner(time, mapper);
             self.regions.fill(&span, Region { owner, backing });

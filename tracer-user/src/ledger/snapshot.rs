@@ -7,6 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::ids::{ProcessId, StackId, Tid};
 
+/// Sites are most of a recording, and most of their fields are empty.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Milliseconds since the trace began.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub u64);
@@ -24,6 +29,9 @@ pub struct Snapshot {
     pub processes: Vec<ProcessSnapshot>,
     /// Processes that have called exec. Nothing of their memory is left.
     pub replaced: Vec<ProcessId>,
+    /// In an audit, how many OOM kills the machine has had since it began.
+    #[serde(default)]
+    pub oom_kills: u64,
 }
 
 /// Events that went unrecorded, by cause.
@@ -101,6 +109,10 @@ pub enum HeapProbes {
     Unavailable {
         reason: String,
     },
+    /// No probe of any kind is on it: an audit reads only its totals.
+    Watched,
+    /// No probe can be loaded, so all that is known is from the census.
+    NoRights,
 }
 
 /// What the trace has cost a process. Shares are of its wall-clock time.
@@ -198,6 +210,9 @@ pub struct Context {
     /// The runtimes whose frames are read, or would be if their versions were known.
     pub runtimes: Vec<RuntimeInfo>,
     pub reachable: Option<Reachable>,
+    pub labels: BTreeMap<String, String>,
+    /// When the process started, in the ticks of its machine.
+    pub start_ticks: u64,
     /// By a collector's own counter, what its latest collection left.
     pub after_collection: Option<u64>,
 }
@@ -302,26 +317,34 @@ pub struct SiteSnapshot {
 pub struct Held {
     pub retained: u64,
     pub resident: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub swapped: u64,
     /// The part of `resident` that is page cache, which the kernel can drop.
+    #[serde(skip_serializing_if = "is_default")]
     pub page_cache: u64,
     /// The part of `retained` that only took the place of older blocks of the same size.
+    #[serde(skip_serializing_if = "is_default")]
     pub replacing: u64,
     /// Blocks, mappings, files or pages.
     pub count: u64,
     /// How many blocks the site has allocated, freed ones included.
+    #[serde(skip_serializing_if = "is_default")]
     pub allocations: u64,
     /// Free resident heap that lies under this site's blocks.
+    #[serde(skip_serializing_if = "is_default")]
     pub pins: u64,
     /// Present if `retained` is an estimate.
+    #[serde(skip_serializing_if = "is_default")]
     pub interval: Option<Interval>,
     /// For pages of a pool that has been marked, the bytes of those that have reachable objects.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "is_default")]
     pub reachable: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
     pub births: Births,
     /// Retained bytes by the thread that asked for them.
     pub threads: Vec<(Tid, u64)>,
     /// For mappings, the stack that first touched the most pages.
+    #[serde(skip_serializing_if = "is_default")]
     pub touched_by: Option<StackId>,
 }
 

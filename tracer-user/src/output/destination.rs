@@ -8,13 +8,15 @@ use anyhow::Result;
 use super::{Format, Style, file};
 use crate::analysis::Report;
 
-const EXTENSIONS: [(&str, Format); 6] = [
+const EXTENSIONS: [(&str, Format); 8] = [
     ("txt", Format::Text),
     ("log", Format::Text),
     ("json", Format::Json),
     ("folded", Format::Folded),
     ("collapsed", Format::Folded),
     ("svg", Format::Svg),
+    ("pprof", Format::Pprof),
+    ("pb.gz", Format::Pprof),
 ];
 
 pub struct Destinations {
@@ -32,10 +34,11 @@ impl Destinations {
     pub fn plan(paths: &[PathBuf], format: Option<Format>, style: Style) -> Result<Self, String> {
         let mut files = Vec::new();
         for path in paths.iter().filter(|path| !is_standard_output(path)) {
-            let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-            let by_extension = EXTENSIONS.iter().find(|(known, _)| extension == *known).map(|row| row.1);
+            let name = path.to_string_lossy().to_lowercase();
+            let by_extension =
+                EXTENSIONS.iter().find(|(known, _)| name.ends_with(&format!(".{known}"))).map(|row| row.1);
             let format = by_extension.or(format).or(file::is_stream(path).then_some(Format::Text)).ok_or_else(|| {
-                format!("cannot tell the format of {}; end it in .txt, .json, .folded or .svg, or add --format", path.display())
+                format!("cannot tell the format of {}; end it in .txt, .json, .folded, .svg or .pb.gz, or add --format", path.display())
             })?;
             files.push((path.clone(), format));
         }

@@ -3,12 +3,31 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileTypeExt, fchown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Error, anyhow};
 use tempfile::NamedTempFile;
 
 use crate::host::InvokingUser;
+
+/// Puts the host's name for `%h`, `pid` for `%p`, and `%` for `%%`.
+pub fn expand(path: &Path, pid: u32) -> PathBuf {
+    let (mut expanded, mut rest) = (Vec::new(), path.as_os_str().as_encoded_bytes());
+    while let Some(first) = rest.split_off_first() {
+        let text = match (first, rest.first()) {
+            (b'%', Some(b'h')) => crate::host::name().replace('/', "_"),
+            (b'%', Some(b'p')) => pid.to_string(),
+            (b'%', Some(b'%')) => "%".into(),
+            _ => {
+                expanded.push(*first);
+                continue;
+            }
+        };
+        expanded.extend(text.bytes());
+        rest = &rest[1..];
+    }
+    crate::host::path_from_bytes(&expanded)
+}
 
 /// A device or a pipe, which can only be written in place.
 pub fn is_stream(path: &Path) -> bool {

@@ -4,6 +4,8 @@ mod destination;
 pub mod file;
 mod folded;
 mod json;
+pub mod metrics;
+mod pprof;
 mod svg;
 mod text;
 
@@ -22,6 +24,7 @@ pub enum Format {
     Json,
     Folded,
     Svg,
+    Pprof,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -56,6 +59,7 @@ impl Format {
                 folded::lines(report, style.weight).iter().try_for_each(|line| writeln!(to, "{line}"))
             }
             Self::Svg => svg::write(report, style.weight, to),
+            Self::Pprof => pprof::write(report, to),
         }
     }
 }

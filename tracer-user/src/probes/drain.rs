@@ -61,6 +61,18 @@ impl Drain {
         Ok(Self { batches, queued_bytes })
     }
 
+    /// For when there are no probes.
+    pub fn idle() -> std::io::Result<Self> {
+        let (sender, batches) = channel();
+        std::thread::Builder::new().name("drain".into()).spawn(move || {
+            while sender.send(Batch { bytes: Bytes::new(), complete_until_ns: Some(monotonic_ns()) }).is_ok()
+            {
+                std::thread::sleep(std::time::Duration::from_millis(2 * u64::from(POLL_MS)));
+            }
+        })?;
+        Ok(Self { batches, queued_bytes: Arc::default() })
+    }
+
     pub fn next(&self) -> Option<Batch> {
         self.batches.recv().ok().inspect(|batch| self.release(batch))
     }

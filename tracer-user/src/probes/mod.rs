@@ -3,6 +3,7 @@
 
 mod attachment;
 mod drain;
+mod loaded;
 mod offsets;
 mod prices;
 mod record;
@@ -11,281 +12,95 @@ mod sys;
 mod uprobe_multi;
 mod uprobes;
 
-use std::error::Error;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use aya::maps::{Array, HashMap, MapData};
-use aya::programs::{Program, RawTracePoint};
-use aya::{Btf, Ebpf, EbpfLoader};
-use aya_obj::generated::BPF_NOEXIST;
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
-use tokio::io::unix::AsyncFd;
-use tracer_ebpf::tables::{Gate, Loss, Meter, Runtimes, Session, Target};
-use tracer_ebpf::unwind::{Rule, rule_key};
+use anyhow::{Context, Result};
+use tracer_ebpf::tables::{Gate, Meter, Runtimes};
+use tracer_ebpf::unwind::Rule;
 
 pub use attachment::Attachment;
 pub use drain::{Drain, monotonic_ns};
+pub use loaded::Streams;
 pub use record::Record;
+pub use sys::check_rights;
 
 use crate::host::Process;
 use crate::host::allocator::EntryPoint;
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::Losses;
+use loaded::{Loaded, OBJECT, program, refusal};
 use prices::Prices;
-use uprobes::Uprobes;
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
-
-/// A program and its tracepoint.
-type Tracepoint = (&'static str, &'static str);
-
-/// Releases come first, so that the start of a trace invents no leak.
-fn tracepoints(kernel: &offsets::Kernel) -> [Tracepoint; 10] {
-    [
-        ("process_exit", "sched_process_exit"),
-        ("process_signal", "signal_deliver"),
-        ("process_victim", "mark_victim"),
-        ("process_exec", "sched_process_exec"),
-        ("process_fork", "sched_process_fork"),
-        ("thread_rename", "task_rename"),
-        match kernel.has_cheap_lock_tracepoint {
-            true => ("memory_lock", "mmap_lock_start_locking"),
-            false => ("syscall_enter", "sys_enter"),
-        },
-        ("syscall_exit", "sys_exit"),
-        ("user_fault", "page_fault_user"),
-        ("kernel_fault", "page_fault_kernel"),
-    ]
-}
-
-pub struct Probes {
-    ebpf: Ebpf,
-    tracepoints: [Tracepoint; 10],
-    /// Before `uprobes`, which waits for it to be dropped.
-    own_probe: Option<Attachment>,
-    uprobes: Option<Uprobes>,
-    prices: Prices,
-    gates: HashMap<MapData, u32, Bits<Gate>>,
-    meters: HashMap<MapData, u32, Bits<Meter>>,
-    targets: HashMap<MapData, u32, Bits<Target>>,
-    rules: HashMap<MapData, u64, Bits<Rule>>,
-    runtimes: HashMap<MapData, u32, Bits<Runtimes>>,
-    session: Array<MapData, Bits<Session>>,
-    losses: Array<MapData, u64>,
-}
-
-/// What comes out of the kernel.
-pub struct Streams {
-    pub drain: Drain,
-    pub log: ProbeLog,
-}
-
-/// Lets aya copy a type that bytemuck has checked.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Bits<T>(T);
-
-// SAFETY: `bytemuck::Pod` promises all that aya asks for.
-unsafe impl<T: bytemuck::Pod> aya::Pod for Bits<T> {}
+/// An audit without the rights for eBPF has none, and then every call does nothing.
+pub struct Probes(Option<Loaded>);
 
 impl Probes {
-    /// Attaches the kernel-wide probes, which do nothing until a process is followed.
     pub fn load(with_heap_probes: bool) -> Result<(Self, Streams)> {
-        sys::check_rights()?;
-        let kernel = offsets::read()?;
-        let tracepoints = tracepoints(&kernel);
-        // The parsed types were the largest thing that the tracer will hold for a long while.
-        crate::host::limits::trim_heap();
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .override_global("OFFSETS", &Bits(kernel.offsets), true)
-            .override_global("OPTIONAL", &Bits(kernel.optional), true)
-            .load(OBJECT)
-            .map_err(|error| refusal("eBPF ring buffers", &error))?;
-        let uprobes = with_heap_probes.then(|| Uprobes::load(&mut ebpf)).transpose()?;
-        for (name, point) in tracepoints.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
-            let loaded = match program(&mut ebpf, name)? {
-                Program::BtfTracePoint(program) => program.load(point, &Btf::from_sys_fs()?),
-                program => <&mut RawTracePoint>::try_from(program)?.load(),
-            };
-            loaded.map_err(|error| refusal(&format!("the probe {name}"), &error))?;
-        }
-
-        let log = ProbeLog(aya_log::EbpfLogger::init(&mut ebpf)?);
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
-        let tripwires =
-            uprobes.as_ref().map(|uprobes| uprobes.registry.tripwires.clone()).unwrap_or_default();
-        let streams = Streams { drain: Drain::start(take("EVENTS")?.try_into()?, tripwires)?, log };
-        let mut probes = Self {
-            targets: take("TARGETS")?.try_into()?,
-            rules: take("RULES")?.try_into()?,
-            runtimes: take("RUNTIMES")?.try_into()?,
-            session: take("SESSION")?.try_into()?,
-            losses: take("LOSSES")?.try_into()?,
-            gates: take("GATES")?.try_into()?,
-            meters: take("METERS")?.try_into()?,
-            own_probe: None,
-            prices: Prices::default(),
-            uprobes,
-            tracepoints,
-            ebpf,
-        };
-        let bare_syscall_ns = prices::time_syscall();
-        probes.introduce_tracer()?;
-        for (name, point) in tracepoints {
-            let attached = match program(&mut probes.ebpf, name)? {
-                Program::BtfTracePoint(program) => program.attach().map(drop),
-                program => <&mut RawTracePoint>::try_from(program)?.attach(point).map(drop),
-            };
-            attached.map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
-        }
-        probes.prices.measure_toll(bare_syscall_ns);
-        probes.own_probe =
-            probes.measure_trap().inspect_err(|error| log::debug!("cannot time a probe: {error:#}")).ok();
-        log::debug!("{:?}", probes.prices);
-        Ok((probes, streams))
+        Loaded::load(with_heap_probes).map(|(loaded, streams)| (Self(Some(loaded)), streams))
     }
 
-    fn introduce_tracer(&mut self) -> Result<()> {
-        let namespace = std::fs::metadata("/proc/self/ns/pid").context("/proc is not mounted; mount it")?;
-        let device = namespace.dev();
-        let session = Session {
-            // The kernel's own encoding of a device number.
-            namespace_device: u64::from(libc::major(device) << 20 | libc::minor(device)),
-            namespace_inode: namespace.ino(),
-            tracer_pid: std::process::id(),
-            ..bytemuck::Zeroable::zeroed()
-        };
-        self.session.set(0, Bits(session), 0)?;
-        self.observe("find_registers", "sys_enter", || _ = nix::unistd::getppid()).map(drop)
+    pub fn none() -> Result<(Self, Streams)> {
+        Ok((Self(None), Streams { drain: Drain::idle()?, log: None }))
     }
 
-    /// Runs `action` with a program attached, and gives what the program has left in the session.
-    fn observe(&mut self, name: &str, point: &str, action: impl FnOnce()) -> Result<Session> {
-        let program: &mut RawTracePoint = program(&mut self.ebpf, name)?.try_into()?;
-        let link =
-            program.attach(point).map_err(|error| refusal(&format!("the tracepoint {point}"), &error))?;
-        action();
-        program.detach(link)?;
-        Ok(self.session.get(&0, 0)?.0)
-    }
-
-    /// Starts the kernel probes for a process and all its future children. It also gives their lineage.
-    /// `prepare` is told the lineage that they are about to get, before their first event.
-    pub fn follow(&mut self, pid: Pid, prepare: impl FnOnce(&mut Self, u32)) -> Result<(ProcessId, u32)> {
-        let session = self.session.get(&0, 0)?.0;
-        self.session.set(0, Bits(Session { global_pid: 0, ..session }), 0)?;
-        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        let key =
-            self.observe("translate_pid", "sched_process_wait", || _ = waitid(Id::Pid(pid.into()), flags))?;
-        ensure!(key.global_pid != 0, "it has already ended; choose a running process");
-
-        let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), pid);
-        let image = random() as u32;
-        let target =
-            Target { pid: pid.0, image, lineage: image, layout: random(), ..bytemuck::Zeroable::zeroed() };
-        prepare(self, image);
-        // It may be there already, as the new child of another target.
-        let _ = self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into());
-        let target =
-            self.targets.get(&key.global_pid, 0).context("it has already ended; choose a running process")?;
-        Ok((ProcessId { pid, image: target.0.image }, target.0.lineage))
-    }
-
-    /// Lets the probes walk through `pc` by themselves. If that fails, they go on sending stack memory.
-    pub fn teach(&mut self, layout: u64, pc: u64, rule: Rule) {
-        let _ = self.rules.insert(rule_key(layout, pc), Bits(rule), 0);
-    }
-
-    /// If the table is full, the stacks of that lineage have native frames only.
-    pub fn set_runtimes(&mut self, lineage: u32, runtimes: Runtimes) {
-        let _ = self.runtimes.insert(lineage, Bits(runtimes), 0);
-    }
-
-    pub fn remove_runtimes(&mut self, lineage: u32) {
-        let _ = self.runtimes.remove(&lineage);
-    }
-
-    pub fn prices(&self) -> Prices {
-        self.prices
-    }
-
-    /// The first gate of a pid also starts its meter. If the tables are full, the process goes unmetered.
-    pub fn set_gate(&mut self, pid: Pid, gate: Gate) {
-        let _ = self.meters.insert(pid.0, Bits(bytemuck::Zeroable::zeroed()), BPF_NOEXIST.into());
-        let _ = self.gates.insert(pid.0, Bits(gate), 0);
-    }
-
-    pub fn remove_gate(&mut self, pid: Pid) {
-        let _ = (self.gates.remove(&pid.0), self.meters.remove(&pid.0));
-    }
-
-    pub fn meter(&self, pid: Pid) -> Option<Meter> {
-        self.meters.get(&pid.0, 0).ok().map(|meter| meter.0)
+    pub fn are_loaded(&self) -> bool {
+        self.0.is_some()
     }
 
     pub fn probes_heaps(&self) -> bool {
-        self.uprobes.is_some()
+        self.0.as_ref().is_some_and(Loaded::probes_heaps)
     }
 
-    /// Puts probes on an allocator, for one process only. They stay until the attachment is dropped.
+    /// Starts the kernel probes for a process and all its future children, and also gives their lineage. `prepare`
+    /// is told the one that they are about to get, before their first event.
+    pub fn follow(&mut self, pid: Pid, prepare: impl FnOnce(&mut Self, u32)) -> Result<(ProcessId, u32)> {
+        let image = loaded::random() as u32;
+        prepare(self, image);
+        self.0.as_mut().map_or(Ok((ProcessId { pid, image }, image)), |loaded| loaded.follow(pid, image))
+    }
+
+    pub fn unfollow(&mut self, id: ProcessId) {
+        self.0.iter_mut().for_each(|loaded| loaded.unfollow(id));
+    }
+
+    /// If no process is followed, spares the machine the toll until one is.
+    pub fn rest(&mut self) {
+        self.0.iter_mut().for_each(Loaded::rest);
+    }
+
+    pub fn teach(&mut self, layout: u64, pc: u64, rule: Rule) {
+        self.0.iter_mut().for_each(|loaded| loaded.teach(layout, pc, rule));
+    }
+
+    pub fn set_runtimes(&mut self, lineage: u32, runtimes: Runtimes) {
+        self.0.iter_mut().for_each(|loaded| loaded.set_runtimes(lineage, runtimes));
+    }
+
+    pub fn remove_runtimes(&mut self, lineage: u32) {
+        self.0.iter_mut().for_each(|loaded| loaded.remove_runtimes(lineage));
+    }
+
+    pub fn prices(&self) -> Prices {
+        self.0.as_ref().map(|loaded| loaded.prices).unwrap_or_default()
+    }
+
+    pub fn set_gate(&mut self, pid: Pid, gate: Gate) {
+        self.0.iter_mut().for_each(|loaded| loaded.set_gate(pid, gate));
+    }
+
+    pub fn remove_gate(&mut self, pid: Pid) {
+        self.0.iter_mut().for_each(|loaded| loaded.remove_gate(pid));
+    }
+
+    pub fn meter(&self, pid: Pid) -> Option<Meter> {
+        self.0.as_ref()?.meter(pid)
+    }
+
     pub fn attach(&mut self, process: Process, file: &Path, points: &[EntryPoint]) -> Result<Attachment> {
-        ensure!(
-            !process.has_seccomp_filter() || return_probe_safety::passes_seccomp(),
-            "it has a seccomp filter, which on this kernel could kill it for a return probe"
-        );
-        let uprobes = self.uprobes.as_mut().context("heap probes are off")?;
-        uprobes.attach(&mut self.ebpf, process, file, points)
+        self.0.as_mut().context("heap probes are off")?.attach(process, file, points)
     }
 
     pub fn losses(&self) -> Losses {
-        let count = |loss: Loss| self.losses.get(&(loss as u32), 0).unwrap_or(0);
-        // The probe on kernel faults skips itself whenever its own read of the target faults, which is no loss.
-        let programs = self
-            .tracepoints
-            .iter()
-            .filter(|(name, _)| *name != "kernel_fault")
-            .filter_map(|(name, _)| self.ebpf.program(name)?.fd().ok());
-        Losses {
-            allocations: count(Loss::Allocation),
-            releases: count(Loss::Release),
-            page_faults: count(Loss::Fault),
-            process_events: count(Loss::Lifecycle),
-            table_full: count(Loss::TableFull),
-            skipped_probes: programs.map(sys::skipped_runs).sum(),
-        }
-    }
-}
-
-fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
-    ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))
-}
-
-/// One line for an error from the kernel. The whole of it, with any verifier log, goes to the debug log.
-fn refusal(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
-    log::debug!("{error}");
-    let causes = std::iter::successors(Some(error), |error| (*error).source());
-    let reason = causes.filter_map(|cause| cause.downcast_ref()).next().map(crate::os_reason);
-    let reason = reason.unwrap_or_else(|| error.to_string().lines().next().unwrap_or_default().to_owned());
-    anyhow!(
-        "the kernel refuses {what} ({reason}); leakbpf needs Linux 5.10 or later with CONFIG_BPF_EVENTS, \
-         CONFIG_FTRACE_SYSCALLS and CONFIG_UPROBE_EVENTS, and in a container --privileged"
-    )
-}
-
-/// Messages that the probes log.
-pub struct ProbeLog(aya_log::EbpfLogger<&'static dyn log::Log>);
-
-impl ProbeLog {
-    pub async fn forward(self) -> std::io::Result<()> {
-        // SAFETY: the logger owns its descriptor, and keeps it for as long as it lives.
-        let mut logger = unsafe { AsyncFd::register_with_interest(self.0, tokio::io::Interest::READABLE) }?;
-        loop {
-            let mut ready = logger.readable_mut().await?;
-            ready.get_inner_mut().flush();
-            ready.clear_ready();
-        }
+        self.0.as_ref().map(Loaded::losses).unwrap_or_default()
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::{Attachment, Probes};
+use super::{Attachment, Loaded};
 use crate::arch;
 use crate::host::Process;
 use crate::host::allocator::{EntryPoint, Signature};
@@ -59,7 +59,7 @@ impl Prices {
     }
 }
 
-impl Probes {
+impl Loaded {
     /// Probes a function of the tracer's own. Taking a perf uprobe off would hold up the attaches that follow, so
     /// the caller keeps it.
     pub(super) fn measure_trap(&mut self) -> Result<Attachment> {

@@ -31,6 +31,7 @@ const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 enum Entry<'a> {
     Checkpoint {
         about: Cow<'a, About>,

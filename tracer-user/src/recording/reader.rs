@@ -34,7 +34,7 @@ fn entry(from: &mut impl Read) -> Option<Entry<'static>> {
     let length = number(from)?;
     let mut json = Vec::new();
     zstd::Decoder::new(from.take(length.into())).ok()?.take(MAX_ENTRY_BYTES).read_to_end(&mut json).ok()?;
-    serde_json::from_slice(&json).ok()
+    serde_json::from_str(str::from_utf8(&json).ok()?).ok()
 }
 
 pub fn read(from: impl Read) -> Result<Recording> {

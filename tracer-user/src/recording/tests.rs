@@ -63,6 +63,6 @@ fn a_week_stays_small_and_reads_back_as_it_was() {
     assert!(largest < 2 * MIB, "{largest}");
     let recording = read(fs::File::open(&path).unwrap()).unwrap();
     assert_eq!(recording.trace.history, trace.history);
-    let found = analysis::report(&[&recording.trace], &Suppressions::default()).processes.remove(0);
+    let found = analysis::report(&recording.trace, &Suppressions::default()).processes.remove(0);
     assert_eq!((found.verdict, found.sites[0].stack[0].function.as_str()), (Verdict::Leak, "site1"));
 }

@@ -1,5 +1,6 @@
 //! Benchmarks. Times drift from run to run, so each compares leakbpf with its peers within one run.
 
+mod audit;
 mod exact;
 mod guest;
 mod needle;
@@ -34,6 +35,10 @@ enum Part {
     Corpus,
     /// The leak of the needle part in a Linux 6.1 guest
     Guest,
+    /// The cost of watching 1,000 quiet processes
+    Audit,
+    /// The time and memory for merging up to 10,000 recordings
+    Merge,
 }
 
 #[derive(clap::Args)]
@@ -50,6 +55,9 @@ pub struct Options {
     /// This is the run inside the guest
     #[arg(long, hide = true)]
     in_guest: bool,
+    /// This is the run inside a PID namespace
+    #[arg(long, hide = true)]
+    in_namespace: bool,
 }
 
 pub struct Programs {
@@ -60,7 +68,7 @@ pub struct Programs {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let parts = if options.parts.is_empty() { Part::value_variants() } else { &options.parts };
-    if !options.prepared && !options.in_guest {
+    if !options.prepared && !options.in_guest && !options.in_namespace {
         setup::leakbpf(sh)?;
         // BCC needs frame pointers to see the stack. leakbpf does not use them.
         setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
@@ -86,8 +94,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     if options.in_guest {
         return guest::inside(&programs);
     }
+    if options.in_namespace {
+        return audit::watch(&programs);
+    }
     for part in parts {
         match part {
+            Part::Audit => audit::isolate()?,
+            Part::Merge => audit::merge(&programs)?,
             Part::Exact => exact::run(&programs)?,
             Part::Scale => scale::run(&programs)?,
             Part::Overhead => overhead::run(&programs)?,

@@ -21,7 +21,7 @@ pub fn libraries() -> Result<PathBuf> {
 pub fn install(sh: &Shell) -> Result<()> {
     setup::debian_packages(
         sh,
-        &["bpfcc-tools", "linux-headers-amd64", "heaptrack", "redis-server", "redis-tools"],
+        &["bpfcc-tools", "linux-headers-amd64", "heaptrack", "redis-server", "redis-tools", "time"],
     )?;
     runtimes::install(sh, &[runtimes::PYTORCH, runtimes::JULIA])?;
     sh.copy_file("/lib/x86_64-linux-gnu/libc.so.6", sh.create_dir(libraries()?)?)?;

@@ -93,11 +93,14 @@ impl Programs {
 
     /// Returns once the probes are live.
     pub fn attach(&self, pid: u32, options: &[&str]) -> Result<Leakbpf> {
+        self.start_leakbpf(&[&["--pid", &pid.to_string()], options].concat())
+    }
+
+    pub fn start_leakbpf(&self, options: &[&str]) -> Result<Leakbpf> {
         let began = Instant::now();
         let mut command = Command::new("sh");
         command.args(["-c", r#"exec "$@" 2>&1"#, "sh"]).arg(&self.leakbpf);
-        let mut process =
-            Running::start(command.args(["--format", "json", "--pid", &pid.to_string()]).args(options))?;
+        let mut process = Running::start(command.args(["--format", "json"]).args(options))?;
         process.line_with("leakbpf: tracing")?;
         Ok(Leakbpf { process, seconds_to_start: began.elapsed().as_secs_f64() })
     }

@@ -8,7 +8,7 @@ use super::managed::Managed;
 use super::sites::{Assessed, judged_samples, series};
 use super::trend::{self, Point, Trend};
 use super::{ProcessReport, Shape, Verdict};
-use crate::ledger::{Ending, Losses};
+use crate::ledger::{Ending, HeapProbes, Losses};
 use crate::units::{Bytes, Seconds};
 
 const MIB: f64 = 1024.0 * 1024.0;
@@ -25,10 +25,11 @@ pub struct Judgement {
     pub reason: String,
     /// Bytes a second.
     pub rate: f64,
+    pub is_climbing: bool,
 }
 
 fn judgement(verdict: Verdict, rate: f64, reason: impl Into<String>) -> Judgement {
-    Judgement { verdict, reason: reason.into(), rate }
+    Judgement { verdict, reason: reason.into(), rate, is_climbing: verdict < Verdict::Plateau && rate >= 1.0 }
 }
 
 pub fn judge(
@@ -97,7 +98,9 @@ pub fn judge(
     match trend.shape {
         Shape::Growing if trend.rise >= NOTABLE || sites_rise >= trend.rise / 2.0 => {
             match doubt(history, samples, losses) {
-                Some(reason) => judgement(Verdict::Inconclusive, trend.rate, reason),
+                Some(reason) => {
+                    Judgement { is_climbing: true, ..judgement(Verdict::Inconclusive, trend.rate, reason) }
+                }
                 None => judgement(Verdict::Leak, trend.rate, "Live memory keeps growing."),
             }
         }
@@ -211,7 +214,9 @@ fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Optio
     let mapped = |sample: &Sample| sample.growth.anon_mapping_bytes + sample.growth.shmem_bytes;
     let is_from_probes =
         !committed_trend(samples).is_growing() && !is_most(history.latest.account.left_in_files);
-    if losses.maybe_releases() > 0 && is_from_probes {
+    if history.latest.heap_probes == HeapProbes::Watched {
+        Some("Memory keeps growing, and only its total was watched; trace it with --pid.".into())
+    } else if losses.maybe_releases() > 0 && is_from_probes {
         Some("Events were lost, and a lost free looks like a leak; trace it again with --mode pages.".into())
     } else if is_most(last.growth.unexplained_bytes - first.growth.unexplained_bytes) {
         Some(
@@ -236,10 +241,7 @@ pub fn forecast(processes: &mut [ProcessReport]) {
     let is_growing = |process: &ProcessReport| {
         // A collector does know the machine's size.
         let is_bounded = process.verdict == Verdict::GcSlack && process.room_in_cgroup().is_none();
-        !is_bounded
-            && process.ended.is_none()
-            && process.verdict < Verdict::Plateau
-            && process.growth_bytes_per_s > 0
+        !is_bounded && process.ended.is_none() && process.is_climbing
     };
     let rates: Vec<_> = processes
         .iter()

@@ -1,8 +1,9 @@
 //! The report for people: the answer first, then the account, then the findings.
 
 mod account;
+mod audit;
 mod finding;
-mod stack;
+pub mod stack;
 
 use std::io::{self, Write};
 
@@ -15,13 +16,37 @@ use crate::units::{Bytes, Count, Delta, Seconds};
 /// Processes beyond these, and small ones with nothing to show, get a line each.
 const DETAILED_PROCESSES: usize = 3;
 const LISTED_PROCESSES: usize = 20;
+const AUDIT_FINDINGS: usize = 3;
 
 pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> {
     let has_hosts = report.processes.iter().any(|process| process.host != report.processes[0].host);
     let title = |process: &ProcessReport| {
         let host = if has_hosts { format!(" on {}", process.host) } else { String::new() };
-        printable(&format!("{} (pid {}{host})", process.comm, process.pid)).into_owned()
+        let group =
+            audit::group(process).filter(|_| process.group().is_some_and(|(label, _)| label != "unit"));
+        let labels: String = group
+            .into_iter()
+            .chain(process.labels.get("rank").map(|rank| format!("rank {rank}")))
+            .map(|label| format!(", {label}"))
+            .collect();
+        printable(&format!("{} (pid {}{host}{labels})", process.comm, process.pid)).into_owned()
     };
+    if report.is_audit || report.nodes.len() > 1 {
+        audit::write(report, top, to)?;
+        // One process speaks for all that have the same first cause.
+        let mut shown = std::collections::HashSet::new();
+        let is_new = |process: &&ProcessReport| {
+            shown.insert(process.findings.first().map(|finding| stack::place(finding.frame.as_deref())))
+        };
+        let is_telling = |process: &&ProcessReport| {
+            process.is_suspect() || (process.verdict == Verdict::Plateau && process.traced)
+        };
+        for process in report.processes.iter().filter(is_telling).filter(is_new).take(DETAILED_PROCESSES) {
+            writeln!(to, "{}: {}", title(process), headline(process, report))?;
+            write_process(process, top.min(AUDIT_FINDINGS), to)?;
+        }
+        return writeln!(to, "{}", quality(report));
+    }
     let held = |process: &ProcessReport| process.sites.iter().map(|site| site.resident_bytes).sum::<u64>();
     let size = |process: &ProcessReport| {
         held(process).max(process.peak.rss_bytes.saturating_sub(process.rss_start_bytes))
@@ -59,21 +84,29 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
     writeln!(to, "{}", quality(report))
 }
 
-fn verdict(process: &ProcessReport) -> String {
-    let name = match process.verdict {
+fn verdict_name(verdict: Verdict) -> &'static str {
+    match verdict {
         Verdict::Leak => "LEAK",
         Verdict::AllocatorRetention => "ALLOCATOR RETENTION",
         Verdict::GcSlack => "GC SLACK",
         Verdict::Plateau => "PLATEAU",
         Verdict::Inconclusive => "INCONCLUSIVE",
         Verdict::Stable => "STABLE",
-    };
-    let has_rate = process.growth_bytes_per_s > 0 && process.verdict < Verdict::Plateau;
-    if has_rate { format!("{name}, {}/s", Delta(process.growth_bytes_per_s)) } else { name.into() }
+    }
+}
+
+fn verdict(process: &ProcessReport) -> String {
+    let name = verdict_name(process.verdict);
+
+    if process.is_climbing { format!("{name}, {}/s", Delta(process.growth_bytes_per_s)) } else { name.into() }
 }
 
 fn headline(process: &ProcessReport, report: &Report) -> String {
-    let growing = report.processes.iter().filter(|process| process.seconds_to_limit.is_some()).count();
+    let growing = report
+        .processes
+        .iter()
+        .filter(|other| other.seconds_to_limit.is_some() && other.host == process.host)
+        .count();
     let pace = if growing > 1 { "With the others that are growing," } else { "At this rate" };
     let limit = process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes).map(Bytes);
     let sentence =
@@ -119,7 +152,7 @@ fn write_process(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
         finding::write_peak(process, top, to)?;
         writeln!(to, "Still held at its end:\n")?;
         finding::write_all(process, top.min(2), to)?;
-    } else {
+    } else if process.traced {
         finding::write_all(process, top, to)?;
         finding::write_peak(process, top, to)?;
     }

@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# Prometheus scrapes the agent, with the shipped rules made impatient. The agent starts a new period meanwhile.
+./leakbpf agent --record-dir kept --rotate 15s 2>agent.log &
+agent=$!
+eventually grep -q tracing agent.log
+cp drip leaky
+cp drip control
+./leaky leak &
+./control steady &
+
+promtool check rules "$DEPLOY/prometheus/alerts.yaml"
+sed -E 's/for: .*/for: 3s/' "$DEPLOY/prometheus/alerts.yaml" >alerts.yaml
+cat >prometheus.yaml <<END
+global: {scrape_interval: 1s, evaluation_interval: 1s}
+rule_files: [alerts.yaml]
+scrape_configs: [{job_name: leakbpf, static_configs: [{targets: ["127.0.0.1:9477"]}]}]
+END
+prometheus --config.file=prometheus.yaml --storage.tsdb.path=series --web.listen-address=127.0.0.1:9090 2>prometheus.log &
+
+get() { curl --silent --noproxy '*' --max-time 20 "$@"; }
+is_firing() { get 127.0.0.1:9090/api/v1/alerts | grep -q '"firing"'; }
+has_rotated() { [ "$(find kept -name '*.leakbpf' | wc -l)" -ge 2 ]; }
+eventually is_firing
+eventually has_rotated
+sleep 2
+get 127.0.0.1:9090/api/v1/alerts >alerts.json
+get 127.0.0.1:9477/metrics | tee metrics.txt | promtool check metrics
+get 127.0.0.1:9477/debug/pprof/heap >heap.pb.gz
+for request in GET/healthz GET/other POST/metrics; do
+    get --output /dev/null --write-out '%{http_code} ' --request "${request%/*}" "127.0.0.1:9477/${request#*/}"
+done >statuses.txt
+ss --listening --tcp --numeric --no-header 'sport = 9477' >listening.txt
+
+kill $agent
+wait $agent
+./leakbpf report --format json kept >kept.json

@@ -1,0 +1,153 @@
+//! Decides which processes of a group get probes: all of a small one, and otherwise those that grow.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use super::Collector;
+use super::scout::Scout;
+use crate::host::group::Group;
+use crate::host::{Process, load};
+use crate::ids::{Pid, ProcessId};
+use crate::ledger::{Snapshot, Time};
+use crate::probes::monotonic_ns;
+
+const SMALL_GROUP: usize = 16;
+const MAX_TRACED: usize = 128;
+/// Attaching holds up the records of the processes that are traced already.
+const ATTACHING_PER_LOOK: Duration = Duration::from_millis(300);
+/// A child that came with its parent's probes loses them if it has not grown by then.
+const PROBATION_MS: u64 = 10_000;
+/// A process that has not grown for so long has its heap probes rested, and may lose its place to another.
+const QUIET_MS: u64 = 120_000;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const USUAL_PAUSE: Duration = Duration::from_secs(2);
+const LOOKS_PER_TRACE: u32 = 24;
+/// How many times its own length a look is followed by rest.
+const REST: u32 = 100;
+/// A group can be empty for a moment between two steps of a job.
+const LONGEST_EMPTINESS: Duration = Duration::from_secs(5);
+
+pub struct Audit {
+    scout: Scout,
+    began: Instant,
+    next: Instant,
+    /// When it last had a process, unless it is to outlast them.
+    occupied: Option<Instant>,
+    ends_when_empty: bool,
+}
+
+impl Audit {
+    pub fn is_over(&self) -> bool {
+        self.ends_when_empty
+            && self.scout.members.is_empty()
+            && self.occupied.is_some_and(|time| time.elapsed() > LONGEST_EMPTINESS)
+    }
+
+    pub fn add_news(&mut self, snapshot: &mut Snapshot) {
+        snapshot.processes.append(&mut self.scout.news);
+        snapshot.replaced.append(&mut self.scout.replaced);
+        snapshot.oom_kills = self.scout.oom_kills;
+    }
+}
+
+impl Collector {
+    /// Starts watching a group, and gives the number of its processes.
+    pub fn audit(&mut self, group: Group, ends_when_empty: bool) -> usize {
+        let (now, ends_when_empty) = (Instant::now(), ends_when_empty && group != Group::All);
+        self.audit =
+            Some(Audit { scout: Scout::new(group), began: now, next: now, occupied: None, ends_when_empty });
+        self.look(false);
+        self.audit.as_ref().map_or(0, |audit| audit.scout.members.len())
+    }
+
+    /// Looks at the group, if that is due.
+    pub(super) fn look(&mut self, is_last: bool) {
+        let Some(mut audit) = self.audit.take_if(|audit| is_last || audit.next <= Instant::now()) else {
+            return;
+        };
+        let (began, time) = (load::thread_time(), self.time(monotonic_ns()));
+        let traced: FxHashSet<Pid> = self.processes.keys().map(|id| id.pid).collect();
+        let renewed = audit.scout.look(time, &traced, is_last);
+        let cost = load::thread_time() - began;
+        if !self.probes.are_loaded() {
+            renewed.into_iter().for_each(|pid| self.release(&mut audit.scout, pid, time));
+        }
+        if !is_last {
+            self.choose(&mut audit.scout, time);
+        }
+        if self.processes.is_empty() {
+            self.probes.rest();
+        }
+        let (now, usual) = (Instant::now(), audit.began.elapsed() / LOOKS_PER_TRACE);
+        // The first looks cost the most, and a trend needs its points.
+        let rest = (cost * REST).min(audit.began.elapsed() / 2);
+        audit.next = now + usual.clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(rest);
+        audit.occupied = if audit.scout.members.is_empty() { audit.occupied } else { Some(now) };
+        self.audit = Some(audit);
+    }
+
+    fn choose(&mut self, scout: &mut Scout, time: Time) {
+        let is_small = scout.group != Group::All && scout.members.len() <= SMALL_GROUP;
+        let is_quiet = |rose: Time| time.0 > rose.0 + QUIET_MS;
+        let mut wanted: Vec<_> = scout
+            .members
+            .values()
+            .filter(|member| {
+                !member.is_traced
+                    && !member.is_refused
+                    && (is_small || (member.has_grown() && !is_quiet(member.rose)))
+            })
+            .map(|member| (Reverse(member.gain()), member.process.pid))
+            .collect();
+        wanted.sort();
+
+        let mut excess = (self.processes.len() + wanted.len()).saturating_sub(MAX_TRACED);
+        for id in self.processes.keys().copied().collect::<Vec<ProcessId>>() {
+            let Some(member) = scout.members.get(&id.pid).filter(|_| !is_small) else { continue };
+            let is_idle =
+                !member.has_grown() && member.age_ms(time) > PROBATION_MS && scout.group == Group::All;
+            if is_idle || (excess > 0 && is_quiet(member.rose)) {
+                excess = excess.saturating_sub(1);
+                self.release(scout, id.pid, time);
+            } else if let Some(tracked) = self.processes.get_mut(&id) {
+                tracked.budget.is_resting = is_quiet(member.rose);
+            }
+        }
+
+        let began = Instant::now();
+        for (_, pid) in wanted {
+            if self.processes.len() >= MAX_TRACED || began.elapsed() > ATTACHING_PER_LOOK {
+                break;
+            }
+            match Process::for_tracing(pid).and_then(|process| self.attach(process)) {
+                Ok(id) => {
+                    if let (Some(tracked), Some(member)) =
+                        (self.processes.get_mut(&id), scout.members.get(&pid))
+                    {
+                        tracked.census.labels.extend(member.labels().clone());
+                    }
+                    self.probe_heap(id);
+                    scout.hand_over(pid);
+                }
+                Err(error) => {
+                    log::debug!("cannot trace pid {pid}: {error:#}");
+                    scout.members.entry(pid).and_modify(|member| member.is_refused = true);
+                }
+            }
+        }
+    }
+
+    /// Takes the probes off a process, which is only watched from now on.
+    fn release(&mut self, scout: &mut Scout, pid: Pid, time: Time) {
+        if let Some(&id) = self.processes.keys().find(|id| id.pid == pid) {
+            self.probes.unfollow(id);
+            self.close_budget(id);
+            self.remove(id);
+            self.ledger.forget(id);
+            self.strangers.insert(id);
+            scout.restart(pid, time);
+        }
+    }
+}

@@ -1,0 +1,297 @@
+//! Watches every process of a group by its totals alone, and tells which of them grow.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::host::group::{self, Gauge, Group};
+use crate::host::{self, Process, labels};
+use crate::ids::{Pid, ProcessId};
+use crate::ledger::{
+    Account, Breakdown, Census, Context, Cost, Counters, Ending, HeapProbes, ProcessSnapshot, Time,
+};
+
+/// A process grows if it has reached a new height at this many looks, and gained this much in all.
+const RISES: u32 = 2;
+const GAIN: u64 = 512 << 10;
+/// A process outside the group is asked again at each of its first looks, and then at one in this many.
+const YOUNG_LOOKS: u32 = 3;
+const RECHECK: u32 = 16;
+/// Processes that are found by then were there before the audit.
+const FIRST_LOOK_MS: u64 = 200;
+/// An unchanged process gets a point for its trend after a third of its age, within these bounds.
+const SHORTEST_SILENCE_MS: u64 = 400;
+const LONGEST_SILENCE_MS: u64 = 600_000;
+
+pub struct Member {
+    pub process: Process,
+    gauge: Gauge,
+    pages: u64,
+    /// With the latest counters, and the time at which it was last told.
+    snapshot: ProcessSnapshot,
+    has_news: bool,
+    looks: u32,
+    stack_base: Option<u64>,
+    /// Its size at its last deep fall, and the most since.
+    lowest: u64,
+    highest: u64,
+    rises: u32,
+    pub rose: Time,
+    /// The collector has it, and tells of it.
+    pub is_traced: bool,
+    /// It cannot be traced.
+    pub is_refused: bool,
+}
+
+pub struct Scout {
+    pub group: Group,
+    /// Without root, the user whose processes are watched.
+    user: Option<u32>,
+    excluded: Vec<Pid>,
+    pub members: BTreeMap<Pid, Member>,
+    /// With how often each has been seen.
+    outsiders: FxHashMap<Pid, u32>,
+    kills_at_start: u64,
+    pub oom_kills: u64,
+    /// What the next snapshot is to have.
+    pub news: Vec<ProcessSnapshot>,
+    pub replaced: Vec<ProcessId>,
+}
+
+fn size(counters: &Counters) -> u64 {
+    counters.anonymous + counters.shared + counters.swap
+}
+
+fn breakdown(from: &Counters, to: &Counters) -> Breakdown {
+    Breakdown {
+        file_bytes: to.file as i64 - from.file as i64,
+        shmem_bytes: to.shared as i64 - from.shared as i64,
+        unexplained_bytes: to.anonymous as i64 - from.anonymous as i64,
+        ..Breakdown::default()
+    }
+}
+
+impl Member {
+    fn new(process: Process, time: Time) -> Option<Self> {
+        let (gauge, now) = (Gauge::open(process)?, process.counters()?);
+        let snapshot = ProcessSnapshot {
+            id: ProcessId { pid: process.pid, image: (super::budget::random() * f64::from(u32::MAX)) as u32 },
+            name: process.name(),
+            started: time,
+            time,
+            ended: None,
+            heap_probes: HeapProbes::Watched,
+            cost: Cost::default(),
+            account: Account {
+                start: now,
+                now,
+                before: breakdown(&Counters::default(), &now),
+                ..Account::default()
+            },
+            context: Context {
+                labels: labels::of(process),
+                start_ticks: process.start_ticks(),
+                ..Context::default()
+            },
+            threads: BTreeMap::new(),
+            sites: Vec::new(),
+        };
+        let (pages, highest) = (gauge.read()?, size(&now));
+        Some(Self {
+            process,
+            gauge,
+            pages,
+            snapshot,
+            has_news: true,
+            looks: 0,
+            stack_base: process.stack_base(),
+            lowest: highest,
+            highest,
+            rises: 0,
+            rose: time,
+            is_traced: false,
+            is_refused: false,
+        })
+    }
+
+    /// `None` once it has ended.
+    fn look(&mut self, time: Time) -> Option<()> {
+        self.looks += 1;
+        let pages = self.gauge.read()?;
+        // A new process is often moved to its cgroup just after it has started.
+        if (self.looks == 2 && self.snapshot.started.0 > FIRST_LOOK_MS) || self.looks.is_multiple_of(512) {
+            self.snapshot.context.labels.extend(labels::of(self.process));
+        }
+        if std::mem::replace(&mut self.pages, pages) != pages {
+            let has_grown = self.has_grown();
+            let account = &mut self.snapshot.account;
+            account.now = self.process.counters()?;
+            account.growth = breakdown(&account.start, &account.now);
+            if size(&account.now) > self.highest {
+                (self.highest, self.rises, self.rose) = (size(&account.now), self.rises + 1, time);
+            } else if size(&account.now) + GAIN.max(self.highest / 4) < self.highest {
+                // A leak can start below an earlier peak. A process that has shown its growth stays a grower.
+                self.highest = size(&account.now);
+                self.lowest = self.highest.saturating_sub(if has_grown { GAIN } else { 0 });
+            }
+            self.snapshot.name = self.process.name();
+            self.has_news = true;
+        }
+        Some(())
+    }
+
+    pub fn labels(&self) -> &labels::Labels {
+        &self.snapshot.context.labels
+    }
+
+    pub fn gain(&self) -> u64 {
+        self.highest - self.lowest
+    }
+
+    pub fn has_grown(&self) -> bool {
+        self.rises >= RISES && self.gain() >= GAIN
+    }
+
+    pub fn age_ms(&self, time: Time) -> u64 {
+        time.0.saturating_sub(self.snapshot.started.0)
+    }
+
+    fn is_due(&self, time: Time) -> bool {
+        let silence = (self.age_ms(time) / 3).clamp(SHORTEST_SILENCE_MS, LONGEST_SILENCE_MS);
+        self.has_news || time.0 >= self.snapshot.time.0 + silence
+    }
+}
+
+impl Scout {
+    pub fn new(group: Group) -> Self {
+        let uid = nix::unistd::geteuid();
+        // The shell or the job step that started the audit of a job is no part of the job's work.
+        let excluded = if group == Group::All { vec![Pid(std::process::id())] } else { group::own_lineage() };
+        Self {
+            group,
+            user: (!uid.is_root() && crate::probes::check_rights().is_err()).then_some(uid.as_raw()),
+            excluded,
+            members: BTreeMap::new(),
+            outsiders: FxHashMap::default(),
+            kills_at_start: group::oom_kills(),
+            oom_kills: 0,
+            news: Vec::new(),
+            replaced: Vec::new(),
+        }
+    }
+
+    /// `traced` are the pids that the collector has. It gives those that have become another program.
+    pub fn look(&mut self, time: Time, traced: &FxHashSet<Pid>, is_last: bool) -> Vec<Pid> {
+        let gone: Vec<Member> = self
+            .members
+            .extract_if(.., |_, member| member.look(time).is_none())
+            .map(|(_, member)| member)
+            .collect();
+        self.bury(gone, time);
+        // An exec changes its size too.
+        let is_another = |member: &Member| {
+            member.has_news && member.looks > 0 && member.process.stack_base() != member.stack_base
+        };
+        let is_dropped = |member: &Member| member.is_traced && !traced.contains(&member.process.pid);
+        let renewed: Vec<Pid> = self
+            .members
+            .iter()
+            .filter(|(_, member)| is_another(member) || is_dropped(member))
+            .map(|(pid, _)| *pid)
+            .collect();
+        renewed.iter().for_each(|pid| self.restart(*pid, time));
+        self.discover(time);
+        traced.iter().for_each(|pid| self.hand_over(*pid));
+        self.tell(time, is_last);
+        renewed
+    }
+
+    fn bury(&mut self, gone: Vec<Member>, time: Time) {
+        let kills = group::oom_kills().saturating_sub(self.kills_at_start);
+        let new_kills = kills.saturating_sub(std::mem::replace(&mut self.oom_kills, kills)) as usize;
+        // The kernel does not say whom it killed. That is plain only if every process is in view, and no other ended.
+        let were_killed = gone.len() == new_kills
+            && self.group == Group::All
+            && self.user.is_none()
+            && group::is_initial_namespace();
+        for member in gone.into_iter().filter(|member| !member.is_traced) {
+            if were_killed || member.gain() >= GAIN {
+                let ended = Some(if were_killed { Ending::OomKill } else { Ending::Unknown });
+                self.news.push(ProcessSnapshot { time, ended, ..member.snapshot });
+            } else {
+                self.replaced.push(member.snapshot.id);
+            }
+        }
+    }
+
+    fn discover(&mut self, time: Time) {
+        let mut outsiders = FxHashMap::default();
+        for pid in group::pids() {
+            if self.members.contains_key(&pid) || self.excluded.contains(&pid) {
+                continue;
+            }
+            let seen = self.outsiders.get(&pid).copied().unwrap_or(0);
+            // Another audit of the same job has the job's variables.
+            let is_audit =
+                |process: &Process| self.group != Group::All && process.name() == Process::own().name();
+            let is_ours = |process: &Process| {
+                self.user.is_none_or(|uid| process.uid() == Some(uid))
+                    && self.group.has(*process)
+                    && !is_audit(process)
+            };
+            let is_due = seen < YOUNG_LOOKS || seen.wrapping_add(pid.0).is_multiple_of(RECHECK);
+            match is_due.then(|| Member::new(Process::find(pid).filter(is_ours)?, time)).flatten() {
+                Some(member) => _ = self.members.insert(pid, member),
+                None => _ = outsiders.insert(pid, seen.saturating_add(1)),
+            }
+        }
+        self.outsiders = outsiders;
+    }
+
+    fn tell(&mut self, time: Time, is_last: bool) {
+        let mut due: Vec<(&mut Member, Census)> = Vec::new();
+        for member in self.members.values_mut() {
+            let is_due = !member.is_traced && (is_last || member.is_due(time));
+            member.has_news = false;
+            if is_due {
+                let census = Census {
+                    counters: member.snapshot.account.now,
+                    context: std::mem::take(&mut member.snapshot.context),
+                    ..Census::default()
+                };
+                due.push((member, census));
+            }
+        }
+        // Only a process that is changing needs to know the room that is left.
+        let is_changing = |member: &Member| is_last || member.looks == 0 || member.rose == time;
+        host::read_contexts(
+            due.iter_mut()
+                .filter(|(member, _)| is_changing(member))
+                .map(|(member, census)| (member.process, census)),
+        );
+        for (member, census) in due {
+            (member.snapshot.context, member.snapshot.time) = (census.context, time);
+            self.news.push(member.snapshot.clone());
+        }
+    }
+
+    /// From now on the collector tells of it.
+    pub fn hand_over(&mut self, pid: Pid) {
+        if let Some(member) = self.members.get_mut(&pid).filter(|member| !member.is_traced) {
+            member.is_traced = true;
+            self.replaced.push(member.snapshot.id);
+        }
+    }
+
+    /// Watches a process as if it were new.
+    pub fn restart(&mut self, pid: Pid, time: Time) {
+        if let Some(member) = self.members.remove(&pid) {
+            self.replaced.push(member.snapshot.id);
+            if let Some(mut new) = Member::new(member.process, time) {
+                new.snapshot.context.labels =
+                    member.snapshot.context.labels.into_iter().chain(new.snapshot.context.labels).collect();
+                self.members.insert(pid, new);
+            }
+        }
+    }
+}

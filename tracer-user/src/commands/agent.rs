@@ -1,0 +1,198 @@
+//! `leakbpf agent`: an audit without end. It runs in periods, each with a collector and a recording of its own, so
+//! that nothing which it learns can pile up.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::mpsc;
+
+use super::collecting::{self, Collecting, StopSignals};
+use super::reporter::read_suppressions;
+use super::session::Session;
+use crate::agent::archive::Archive;
+use crate::agent::server::{self, Answer, Question, Route};
+use crate::analysis::{self, ProcessReport, Report, Suppressions};
+use crate::cli::AgentOptions;
+use crate::host::group::Group;
+use crate::host::{Process, limits};
+use crate::output::metrics::{self, Totals};
+use crate::output::{Format, Style, Weight, file};
+use crate::recording::Recorder;
+use crate::stacks::Symbols;
+
+const STYLE: Style = Style { top: 10, weight: Weight::Retained };
+/// A report answers for so long, so that requests cannot keep the agent busy.
+const FRESH: Duration = Duration::from_secs(2);
+const CHORES_PAUSE: Duration = Duration::from_secs(5);
+/// A new period knows nothing yet. The last one's suspects stand for this long, so that alerts do not lapse.
+const LONGEST_HANDOVER: Duration = Duration::from_secs(600);
+/// Even at its memory cap a period lasts this long.
+const SHORTEST_PERIOD: Duration = Duration::from_secs(60);
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+
+struct Agent<'a> {
+    options: &'a AgentOptions,
+    archive: Archive,
+    suppressions: Suppressions,
+    signals: StopSignals,
+    questions: mpsc::Receiver<Question>,
+    /// With the time until which it is used.
+    report: Option<(Report, Instant)>,
+    /// The suspects of the last period, and the time until which they stand.
+    earlier: Option<(Vec<ProcessReport>, Instant)>,
+    /// Of the periods that are over.
+    totals: Totals,
+    is_asked_to_stop: bool,
+}
+
+pub fn run(options: &AgentOptions) -> Result<ExitCode> {
+    let (suppressions, archive) =
+        (read_suppressions(&options.suppressions)?, Archive::open(&options.record_dir, options.max_disk)?);
+    limits::raise();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (address, questions) = runtime.block_on(server::start(options.listen))?;
+    let signals = StopSignals::new(&runtime)?;
+    let mut agent = Agent {
+        options,
+        archive,
+        suppressions,
+        signals,
+        questions,
+        report: None,
+        earlier: None,
+        totals: Totals::default(),
+        is_asked_to_stop: false,
+    };
+    while !agent.is_asked_to_stop {
+        let (mut collector, streams) =
+            collecting::prepare(&options.probing, true).context("cannot audit this machine")?;
+        collector.audit(Group::All, false);
+        let mut collecting = Collecting::start(collector, streams, &runtime)?;
+        if agent.earlier.is_none() {
+            log::info!("tracing this machine; metrics are at http://{address}/metrics");
+        }
+        let (path, began) = (agent.archive.path(".leakbpf"), Instant::now());
+        let about = collecting::about(&options.probing, Some(&Group::All));
+        let mut session =
+            Session::new(about, Symbols::new(options.probing.debug_dir.clone()), Some(Recorder::new(&path)));
+        runtime.block_on(agent.serve(&mut session, &mut collecting, &path));
+        let is_whole = collecting.finish();
+        session.finish_recording();
+        ensure!(is_whole, "the collector has failed; start the agent again");
+        agent.archive.prune(&path);
+        agent.totals = agent.totals(&session);
+        let until = Instant::now() + (began.elapsed() / 2).min(LONGEST_HANDOVER);
+        let processes = analysis::report(session.trace(), &agent.suppressions).processes.into_iter();
+        agent.earlier = Some((processes.filter(ProcessReport::is_suspect).collect(), until));
+        drop(session);
+        limits::trim_heap();
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Agent<'_> {
+    /// Runs until the period's collector has sent its last update.
+    async fn serve(&mut self, session: &mut Session, collecting: &mut Collecting, recording: &Path) {
+        let (began, mut updated) = (Instant::now(), Instant::now());
+        let mut end = std::pin::pin!(tokio::time::sleep(self.options.rotate));
+        let mut chores = tokio::time::interval(CHORES_PAUSE);
+        let (mut kills_told, mut kills_seen) = (0, 0);
+        loop {
+            tokio::select! {
+                () = self.signals.next() => {
+                    self.is_asked_to_stop = true;
+                    collecting.stop();
+                }
+                () = &mut end, if !collecting.is_stopping() => collecting.stop(),
+                update = collecting.updates.recv() => {
+                    let is_last = update.map(|update| session.absorb(update)).is_none();
+                    updated = Instant::now();
+                    // The kernel counts a kill before the victim has ended, so the report waits for one more update.
+                    let kills = session.history().oom_kills;
+                    if kills_seen > kills_told || (is_last && kills > kills_told) {
+                        kills_told = kills;
+                        self.save_report(session);
+                    }
+                    kills_seen = kills;
+                    if is_last {
+                        return;
+                    }
+                }
+                Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
+                _ = chores.tick() => {
+                    self.archive.prune(recording);
+                    let size = Process::own().counters().map_or(0, |counters| counters.anonymous + counters.swap);
+                    let disk = recording.metadata().map_or(0, |about| about.len());
+                    let is_full = size > self.options.probing.max_memory || disk > self.options.max_disk / 2;
+                    if is_full && began.elapsed() > SHORTEST_PERIOD {
+                        collecting.stop();
+                    }
+                }
+            }
+        }
+    }
+
+    fn totals(&self, session: &Session) -> Totals {
+        let history = session.history();
+        Totals {
+            oom_kills: self.totals.oom_kills + history.oom_kills,
+            lost_events: self.totals.lost_events + history.losses.total(),
+        }
+    }
+
+    fn answer(&mut self, route: Route, session: &mut Session, updated: Instant) -> Answer {
+        if updated.elapsed() > LONGEST_SILENCE {
+            return Err("The collector has sent nothing for a minute.".into());
+        }
+        let totals = self.totals(session);
+        let mut body = Vec::new();
+        match route {
+            Route::Health => body.extend(b"ok\n"),
+            Route::Metrics => body = metrics::render(self.report(session), totals).into(),
+            Route::Heap => Format::Pprof
+                .write(self.report(session), STYLE, &mut body)
+                .map_err(|error| error.to_string())?,
+        }
+        Ok(body)
+    }
+
+    fn report(&mut self, session: &mut Session) -> &Report {
+        self.report.take_if(|(_, until)| *until < Instant::now());
+        let make = || {
+            let mut report = analysis::report(session.trace(), &self.suppressions);
+            let standing = self
+                .earlier
+                .iter()
+                .filter(|(_, until)| Instant::now() < *until)
+                .flat_map(|(suspects, _)| suspects);
+            for suspect in standing {
+                let is_same = |process: &&mut ProcessReport| {
+                    (process.pid, process.start_ticks) == (suspect.pid, suspect.start_ticks)
+                };
+                if let Some(process) = report
+                    .processes
+                    .iter_mut()
+                    .find(is_same)
+                    .filter(|process| process.verdict > suspect.verdict && process.ended.is_none())
+                {
+                    *process = ProcessReport { rss_end_bytes: process.rss_end_bytes, ..suspect.clone() };
+                }
+            }
+            (report, Instant::now() + FRESH)
+        };
+        &self.report.get_or_insert_with(make).0
+    }
+
+    fn save_report(&self, session: &mut Session) {
+        let report = analysis::report(session.trace(), &self.suppressions);
+        let text = self.archive.path("-oom.txt");
+        for (path, format) in [(text.with_extension("json"), Format::Json), (text, Format::Text)] {
+            match file::replace(&path, |to| format.write(&report, STYLE, to)) {
+                Ok(_) => log::info!("a process was killed for lack of memory; wrote {}", path.display()),
+                Err(error) => log::warn!("{}", file::cannot_write(&path, &error)),
+            }
+        }
+    }
+}
