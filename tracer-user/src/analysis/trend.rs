@@ -136,7 +136,11 @@ fn with_falls(points: &[Point], floor: &[Point], fall: f64, noise: f64, whole: f
     let tail = &points[last..];
     let longest_cycle =
         troughs.windows(2).map(|pair| points[pair[1]].0 - points[pair[0]].0).fold(0.0, f64::max);
-    let is_cycling = troughs.len() >= 2 && duration(tail) < (1.5 * longest_cycle).max(whole * QUIET_SHARE);
+    let highest = |points: &[Point]| points.iter().map(|point| point.1).fold(f64::MIN, f64::max);
+    // One trough can fall between two samples.
+    let cycles =
+        if troughs.len() >= 3 && highest(tail) < highest(&points[..last]) + fall / 4.0 { 2.5 } else { 1.5 };
+    let is_cycling = troughs.len() >= 2 && duration(tail) < (cycles * longest_cycle).max(whole * QUIET_SHARE);
     let since = without_falls(tail, &floor[last..], noise, whole);
     // Either it has risen far beyond any fall, or the fall was an early event that has little to do with it.
     let outgrows_falls =

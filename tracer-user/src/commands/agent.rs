@@ -1,6 +1,7 @@
 //! `leakbpf agent`: an audit without end. It runs in periods, each with a collector and a recording of its own, so
 //! that nothing which it learns can pile up.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -13,10 +14,11 @@ use super::reporter::read_suppressions;
 use super::session::Session;
 use crate::agent::archive::Archive;
 use crate::agent::server::{self, Answer, Question, Route};
-use crate::analysis::{self, ProcessReport, Report, Suppressions};
+use crate::analysis::{self, ProcessReport, Report, Suppressions, Verdict};
 use crate::cli::AgentOptions;
 use crate::host::group::Group;
 use crate::host::{Process, limits};
+use crate::ids::Pid;
 use crate::output::metrics::{self, Totals};
 use crate::output::{Format, Style, Weight, file};
 use crate::recording::Recorder;
@@ -26,7 +28,7 @@ const STYLE: Style = Style { top: 10, weight: Weight::Retained };
 /// A report answers for so long, so that requests cannot keep the agent busy.
 const FRESH: Duration = Duration::from_secs(2);
 const CHORES_PAUSE: Duration = Duration::from_secs(5);
-/// A new period knows nothing yet. The last one's suspects stand for this long, so that alerts do not lapse.
+/// A new period knows nothing yet. The last one's verdicts stand for this long, so that alerts do not lapse.
 const LONGEST_HANDOVER: Duration = Duration::from_secs(600);
 /// Even at its memory cap a period lasts this long.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(60);
@@ -40,8 +42,8 @@ struct Agent<'a> {
     questions: mpsc::Receiver<Question>,
     /// With the time until which it is used.
     report: Option<(Report, Instant)>,
-    /// The suspects of the last period, and the time until which they stand.
-    earlier: Option<(Vec<ProcessReport>, Instant)>,
+    /// The last period's processes by pid and start, and the time until which their verdicts stand.
+    earlier: Option<(HashMap<(Pid, u64), ProcessReport>, Instant)>,
     /// Of the periods that are over.
     totals: Totals,
     is_asked_to_stop: bool,
@@ -65,12 +67,13 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         totals: Totals::default(),
         is_asked_to_stop: false,
     };
+    let mut is_first = true;
     while !agent.is_asked_to_stop {
         let (mut collector, streams) =
             collecting::prepare(&options.probing, true).context("cannot audit this machine")?;
         collector.audit(Group::All, false);
         let mut collecting = Collecting::start(collector, streams, &runtime)?;
-        if agent.earlier.is_none() {
+        if std::mem::take(&mut is_first) {
             log::info!("tracing this machine; metrics are at http://{address}/metrics");
         }
         let (path, began) = (agent.archive.path(".leakbpf"), Instant::now());
@@ -85,7 +88,8 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         agent.totals = agent.totals(&session);
         let until = Instant::now() + (began.elapsed() / 2).min(LONGEST_HANDOVER);
         let processes = analysis::report(session.trace(), &agent.suppressions).processes.into_iter();
-        agent.earlier = Some((processes.filter(ProcessReport::is_suspect).collect(), until));
+        agent.earlier =
+            Some((processes.map(|process| ((process.pid, process.start_ticks), process)).collect(), until));
         drop(session);
         limits::trim_heap();
     }
@@ -159,25 +163,21 @@ impl Agent<'_> {
     }
 
     fn report(&mut self, session: &mut Session) -> &Report {
+        self.earlier.take_if(|(_, until)| *until < Instant::now());
         self.report.take_if(|(_, until)| *until < Instant::now());
         let make = || {
             let mut report = analysis::report(session.trace(), &self.suppressions);
-            let standing = self
-                .earlier
-                .iter()
-                .filter(|(_, until)| Instant::now() < *until)
-                .flat_map(|(suspects, _)| suspects);
-            for suspect in standing {
-                let is_same = |process: &&mut ProcessReport| {
-                    (process.pid, process.start_ticks) == (suspect.pid, suspect.start_ticks)
-                };
-                if let Some(process) = report
-                    .processes
-                    .iter_mut()
-                    .find(is_same)
-                    .filter(|process| process.verdict > suspect.verdict && process.ended.is_none())
+            for process in
+                report.processes.iter_mut().filter(|process| process.ended.is_none() && !process.is_suspect())
+            {
+                let earlier = self
+                    .earlier
+                    .as_ref()
+                    .and_then(|(known, _)| known.get(&(process.pid, process.start_ticks)));
+                if let Some(earlier) =
+                    earlier.filter(|earlier| earlier.is_suspect() || process.verdict == Verdict::Inconclusive)
                 {
-                    *process = ProcessReport { rss_end_bytes: process.rss_end_bytes, ..suspect.clone() };
+                    *process = ProcessReport { rss_end_bytes: process.rss_end_bytes, ..earlier.clone() };
                 }
             }
             (report, Instant::now() + FRESH)

@@ -28,7 +28,9 @@ pub fn run(options: &ReportOptions) -> Result<ExitCode> {
         paths.extend(expand(given).map_err(|error| fail(&mut merger, given, error)).unwrap_or_default());
     }
     read_all(&paths, &reporter.suppressions, |path, part| match part {
-        Ok(part) => {
+        Ok(mut part) => {
+            // The report on one recording is the same as the live one.
+            part.node.file = (paths.len() > 1).then(|| path.display().to_string());
             if let (NodeStatus::Unfinished, Some(problem)) = (part.node.status, &part.node.problem) {
                 log::warn!("{} {}", path.display(), problem.trim_start_matches("it "));
             }
@@ -96,7 +98,7 @@ fn read(path: &Path, suppressions: &Suppressions) -> Result<Part> {
     let Recording { trace, is_finished } = recording::read(file)?;
     suppressions.try_on(trace.names.values());
     let mut part = Part::of(&trace, suppressions);
-    part.node.file = Some(path.display().to_string());
+
     if !is_finished {
         let length = Seconds(trace.history.time.seconds());
         part.node.status = NodeStatus::Unfinished;
