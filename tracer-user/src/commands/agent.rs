@@ -167,16 +167,15 @@ impl Agent<'_> {
         self.report.take_if(|(_, until)| *until < Instant::now());
         let make = || {
             let mut report = analysis::report(session.trace(), &self.suppressions);
-            for process in
-                report.processes.iter_mut().filter(|process| process.ended.is_none() && !process.is_suspect())
-            {
+            for process in report.processes.iter_mut().filter(|process| process.ended.is_none()) {
+                let is_unknown = process.verdict == Verdict::Inconclusive && !process.is_climbing;
                 let earlier = self
                     .earlier
                     .as_ref()
                     .and_then(|(known, _)| known.get(&(process.pid, process.start_ticks)));
-                if let Some(earlier) =
-                    earlier.filter(|earlier| earlier.is_suspect() || process.verdict == Verdict::Inconclusive)
-                {
+                if let Some(earlier) = earlier.filter(|earlier| {
+                    (earlier.is_suspect() && earlier.verdict < process.verdict) || is_unknown
+                }) {
                     *process = ProcessReport { rss_end_bytes: process.rss_end_bytes, ..earlier.clone() };
                 }
             }
