@@ -17,7 +17,7 @@ pub const SMOKE_TESTS: [&str; 7] = [
     "the_systems_stripped_python",
     "jemalloc::operators",
     "every_entry_point_of_glibc",
-    "many_threads",
+    "many_threads_at_once",
     "awkward_stacks",
     "every_way_of_becoming",
     "runs_into_its_limit",
