@@ -34,6 +34,9 @@ const LONGEST_HANDOVER: Duration = Duration::from_secs(600);
 const SHORTEST_PERIOD: Duration = Duration::from_secs(60);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
+/// By pid and start.
+type Processes = HashMap<(Pid, u64), ProcessReport>;
+
 struct Agent<'a> {
     options: &'a AgentOptions,
     archive: Archive,
@@ -42,8 +45,8 @@ struct Agent<'a> {
     questions: mpsc::Receiver<Question>,
     /// With the time until which it is used.
     report: Option<(Report, Instant)>,
-    /// The last period's processes by pid and start, and the time until which their verdicts stand.
-    earlier: Option<(HashMap<(Pid, u64), ProcessReport>, Instant)>,
+    /// The last period's processes, and the time until which their verdicts stand.
+    earlier: Option<(Processes, Instant)>,
     /// Of the periods that are over.
     totals: Totals,
     is_asked_to_stop: bool,
