@@ -173,6 +173,11 @@ fn node_through_a_perf_map_and_through_a_jitdump() {
         let frame = &process.rest["findings"][0]["frame"];
         assert_eq!(frame["function"], "keepBuffer", "{option}: {:?}", process.sites[0].functions());
         assert!(frame["file"].as_str().unwrap().ends_with("buffers.js"));
-        assert!(process.retained("heap", "keepBuffer").0 >= 200 * 100_000);
+        // In a burst at a new call site some stacks can be cut, and then they must say so.
+        let sites = process
+            .sites
+            .iter()
+            .filter(|site| site.kind == "heap" && (site.truncated || site.passes_through("keepBuffer")));
+        assert!(sites.map(|site| site.retained_bytes).sum::<u64>() >= 200 * 100_000);
     }
 }
