@@ -33,7 +33,7 @@ pub struct Audit {
     scout: Scout,
     began: Instant,
     next: Instant,
-    /// When it last had a process, unless it is to outlast them.
+    /// When it last had a process.
     occupied: Option<Instant>,
     ends_when_empty: bool,
 }

@@ -56,6 +56,13 @@ impl Languages {
         !new.is_empty()
     }
 
+    /// Starts the new runtimes, and tells the probes if there are any.
+    pub fn catch_up(&mut self, code: &Code, probes: &mut Probes) {
+        if self.start(code) {
+            self.tell(probes);
+        }
+    }
+
     /// It also makes the probes forget every rule and stack of the lineage.
     pub fn tell(&self, probes: &mut Probes) {
         let python = self.started.iter().find_map(|runtime| runtime.python_layout()).unwrap_or_default();

@@ -183,10 +183,8 @@ impl Collector {
     }
 
     fn start_languages(&mut self, id: ProcessId) {
-        if let Some(Tracked { code, languages, .. }) = self.processes.get_mut(&id)
-            && languages.start(code)
-        {
-            languages.tell(&mut self.probes);
+        if let Some(Tracked { code, languages, .. }) = self.processes.get_mut(&id) {
+            languages.catch_up(code, &mut self.probes);
         }
     }
 

@@ -84,9 +84,7 @@ impl Collector {
                     let Some(mut census) = census else { continue };
                     census.context.runtime =
                         census.context.runtime.or(tracked.code.has_go.then(|| "Go".into()));
-                    if tracked.languages.start(&tracked.code) {
-                        tracked.languages.tell(&mut self.probes);
-                    }
+                    tracked.languages.catch_up(&tracked.code, &mut self.probes);
                     tracked.languages.survey(
                         &mut tracked.code,
                         &mut census,
