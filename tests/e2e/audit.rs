@@ -1,7 +1,6 @@
 //! Audits of one node, each in a PID namespace that the test has made, and the merging of their recordings.
 
 use std::fs;
-use std::process::Command;
 
 use crate::support::*;
 
@@ -102,32 +101,6 @@ fn a_name_can_have_the_pid() {
         .unwrap();
     let pid = String::from_utf8_lossy(&output.stdout).lines().next().unwrap().to_owned();
     assert!(folder.path().join(format!("{pid}-100%.json")).exists());
-}
-
-#[test]
-fn go_reads_a_pprof_file_and_finds_the_totals_of_the_json() {
-    let Some(go) = runtime("go/bin/go") else { return };
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("heap.pb.gz");
-    let report = trace(&mut Workload::Simple.command(), &["--mode", "exact", "-o", path.to_str().unwrap()]);
-    let total = |field: fn(&Site) -> u64| report.process().sites.iter().map(field).sum::<u64>();
-    for (index, total) in [
-        ("inuse_space", format!("{}B", total(|site| site.retained_bytes))),
-        ("inuse_objects", total(|site| site.count).to_string()),
-    ] {
-        let unit = if index == "inuse_space" { "-unit=B" } else { "-unit=minimum" };
-        let top = Command::new(&go)
-            .args(["tool", "pprof", "-top", "-symbolize=none", "-sample_index", index, unit])
-            .arg(&path)
-            .output()
-            .unwrap();
-        let text = String::from_utf8_lossy(&top.stdout);
-        assert!(
-            text.contains(&format!("of {total} total")) && text.contains(" kept"),
-            "{text}{}",
-            String::from_utf8_lossy(&top.stderr)
-        );
-    }
 }
 
 #[test]

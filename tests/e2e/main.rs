@@ -3,12 +3,18 @@
 mod allocators;
 mod audit;
 mod backtraces;
+mod browser;
 mod budget;
 mod cluster;
 mod corpus;
+mod diff;
+mod doctor;
 mod errors;
 mod exact_bytes;
+mod filters;
+mod install;
 mod lifecycle;
+mod names;
 mod outputs;
 mod peers;
 mod recordings;
@@ -17,6 +23,10 @@ mod stacks;
 mod stories;
 #[path = "../support/mod.rs"]
 mod support;
+mod target_safety;
+mod top;
+mod tracer_safety;
+mod untrusted;
 
 /// `cargo xtask` runs this first, without root, and before it starts a guest.
 #[test]

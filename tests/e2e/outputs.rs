@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::support::*;
@@ -18,8 +19,7 @@ fn the_flame_graph_and_the_folded_stacks_have_the_totals_of_the_json() {
     let total: u64 = report.process().sites.iter().map(|site| site.retained_bytes).sum();
 
     let folded = fs::read_to_string(folded).unwrap();
-    let weights = folded.lines().map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap());
-    assert_eq!(weights.sum::<u64>(), total);
+    assert_eq!(weight_through(&folded, ""), total);
     assert!(
         folded.lines().any(|line| line.starts_with("_start;") && line.ends_with(";main;by_malloc 10010")),
         "{folded}"
@@ -35,6 +35,92 @@ fn the_flame_graph_and_the_folded_stacks_have_the_totals_of_the_json() {
             && text.contains(" in above_mmap_threshold    10 MiB in 10 blocks"),
         "{text}"
     );
+}
+
+/// What `go tool pprof` says of a recording.
+pub fn pprof(recording: &Path, options: &[&str]) -> Option<String> {
+    let (go, profile) = (runtime("go/bin/go")?, recording.with_extension("pb.gz"));
+    assert!(
+        leakbpf().arg("report").arg(recording).arg("-o").arg(&profile).output().unwrap().status.success()
+    );
+    Some(said(
+        &Command::new(go)
+            .args(["tool", "pprof", "-symbolize=none"])
+            .args(options)
+            .arg(profile)
+            .output()
+            .unwrap(),
+    ))
+}
+
+#[test]
+fn every_format_weight_and_split_has_the_totals_of_the_json() {
+    let folder = tempfile::tempdir().unwrap();
+    let recording = record(folder.path(), "node1", &Workload::Workers.command());
+    let run = |options: &[&str]| leakbpf().arg("report").arg(&recording).args(options).output().unwrap();
+    let report = Report::of_success(&run(&["--format", "json"]));
+    let sum = |field: fn(&Site) -> u64| report.process().sites.iter().map(field).sum::<u64>();
+    for (weight, sample_type, total, unit) in [
+        ("retained", "inuse_space", sum(|site| site.retained_bytes), "B"),
+        ("resident", "resident_space", sum(|site| site.resident_bytes), "B"),
+        ("count", "inuse_objects", sum(|site| site.count), ""),
+        ("faults", "page_faults", report.process().rest["page_faults"].as_u64().unwrap(), ""),
+    ] {
+        for (split, part) in
+            [("none", ";work;"), ("process", "workers (pid "), ("thread", ");orders (thread ")]
+        {
+            let [folded, svg] = ["folded", "svg"]
+                .map(|format| said(&run(&["--weight", weight, "--split", split, "--format", format])));
+            assert_eq!(weight_through(&folded, ""), total, "{weight} by {split}");
+            assert!(
+                folded.contains(part) && svg.contains(&format!(r#"total_samples="{total}""#)),
+                "{folded}"
+            );
+        }
+        let options =
+            ["-top", "-sample_index", sample_type, if unit == "B" { "-unit=B" } else { "-unit=minimum" }];
+        let Some(top) = pprof(&recording, &options) else { continue };
+        assert!(top.contains(&format!("of {total}{unit} total")) && top.contains(" take_order"), "{top}");
+    }
+    // The pages of these faults were all given back.
+    let faults = said(&run(&["--weight", "faults", "--format", "folded"]));
+    assert_near("faults", weight_through(&faults, ";scratch;"), 40 * 100, 10);
+}
+
+fn weight_through(folded: &str, part: &str) -> u64 {
+    let lines = folded.lines().filter(|line| line.contains(part));
+    lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn colour_is_for_a_terminal_that_has_not_declined_it() {
+    let line =
+        format!("{} report {}", leakbpf().get_program().display(), crate::recordings::version_1().display());
+    let on_terminal = |no_color: &str| {
+        let mut script = Command::new("script");
+        script
+            .args(["-qec", &line, "/dev/null"])
+            .envs([("TERM", "xterm"), ("NO_COLOR", no_color)])
+            .stdin(Stdio::null());
+        said(&script.output().unwrap())
+    };
+    assert!(on_terminal("").contains("\x1b[31mLEAK"));
+    assert!(on_terminal("1").contains(": LEAK") && !on_terminal("1").contains('\x1b'));
+}
+
+#[test]
+fn no_format_and_no_verb_minds_a_closed_pipe() {
+    let recording = crate::recordings::version_1().display().to_string();
+    let formats = ["text", "json", "folded", "svg", "html", "pprof"]
+        .map(|format| vec!["report", &recording, "--format", format]);
+    for arguments in formats.into_iter().chain([
+        vec!["diff", &recording, &recording],
+        vec!["completions", "bash"],
+        vec!["--help"],
+    ]) {
+        let output = leakbpf().args(&arguments).stdout(std::io::pipe().unwrap().1).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{arguments:?}: {output:?}");
+    }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::errors::{assert_fails, unprivileged};
 use crate::support::*;
 
 /// A steady leak from the function `leaked`, recorded in format version 1. It must open in every later release.
-fn version_1() -> PathBuf {
+pub fn version_1() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/recordings/version-1.leakbpf")
 }
 

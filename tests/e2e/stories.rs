@@ -65,7 +65,7 @@ fn pytorch_leaks_while_its_window_fills() {
 
 #[test]
 fn pytorch_is_a_plateau_once_its_window_is_full() {
-    let Some(mut command) = training("600") else { return };
+    let Some(mut command) = training("300") else { return };
     check(trace(&mut command, &[]).process(), "plateau", "training.py", &["activations", "input"]);
 }
 

@@ -60,6 +60,13 @@ workloads! {
     Datatypes: "mpicc" "stories/datatypes.c" "",
     Drip: "gcc" "drip.c" "",
     Rows: "gcc" "stories/rows.c" "",
+    Workers: "gcc" "workers.c" "",
+    FixedWorkers: "gcc" "workers.c" "-DFIXED -O1",
+    Branches: "gcc" "branches.c" "",
+    Names: "gcc" "names.c" "",
+    Switching: "gcc" "switching.c" "",
+    Awkward: "g++" "awkward.cpp" "",
+    ReusedPid: "gcc" "reused_pid.c" "",
 }
 
 pub fn sources() -> PathBuf {

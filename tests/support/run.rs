@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Output, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -109,7 +110,11 @@ impl Tracer {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.0.id() as i32), signal).unwrap();
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.0.id()
     }
 
     pub fn wait(mut self) -> Output {
@@ -144,4 +149,30 @@ pub fn trace_command<S: AsRef<OsStr>>(command: impl IntoIterator<Item = S>) -> (
         leakbpf().args(["--mode", "exact", "-o"]).arg(&path).arg("--").args(command).output().unwrap();
     let report = Report::parse(&std::fs::read(path).unwrap_or_default(), &output.stderr);
     (output, report)
+}
+
+/// Records a command in exact mode, as if on `host`, and gives the file.
+pub fn record(folder: &Path, host: &str, command: &Command) -> PathBuf {
+    let (path, mut tracer) = (folder.join(format!("{host}.leakbpf")), leakbpf());
+    tracer.env("LEAKBPF_HOST", host).args(["--mode", "exact", "--record"]).arg(&path).arg("--");
+    let output = tracer.arg(command.get_program()).args(command.get_args()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    path
+}
+
+/// Standard output, and then standard error.
+pub fn said(output: &Output) -> String {
+    String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
+}
+
+/// Tries for up to a minute, and fails with the last error.
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    for _ in 0..1200 {
+        if let Ok(value) = attempt() {
+            return value;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
+    attempt().unwrap_or_else(|error| panic!("it never came true:\n{error}"))
 }

@@ -67,6 +67,8 @@ pub mod flag {
     pub const ROOTED: u16 = 1 << 4;
     /// A thread other than the main one called exec, and so the task that uprobes were tied to is gone.
     pub const NEW_LEADER: u16 = 1 << 5;
+    /// The bits from here up tell for how many others a sampled fault stands.
+    pub const UNRECORDED_SHIFT: u16 = 8;
 }
 
 #[repr(C)]

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::lock;
 use crate::output::printable;
 
 const ERASE_LINE: &str = "\r\x1b[K";
@@ -13,6 +14,10 @@ const WRAP_OFF: &str = "\x1b[?7l";
 const WRAP_ON: &str = "\x1b[?7h";
 
 static STATUS_IS_SHOWN: Mutex<bool> = Mutex::new(false);
+
+/// While the terminal view is shown, messages wait here.
+static HELD: Mutex<Option<String>> = Mutex::new(None);
+const MAX_HELD_BYTES: usize = 1 << 20;
 
 struct Console;
 
@@ -37,7 +42,11 @@ impl Log for Console {
                 Level::Warn => format!("leakbpf: warning: {}\n", printable(&text)),
                 Level::Debug | Level::Trace => format!("leakbpf: debug: {text}\n"),
             };
-            write(&line, false);
+            match &mut *lock(&HELD) {
+                Some(held) if held.len() > MAX_HELD_BYTES => {}
+                Some(held) => *held += &line,
+                None => write(&line, false),
+            }
         }
     }
 
@@ -50,13 +59,22 @@ pub fn show_status(text: &str) {
     }
 }
 
+pub fn hold() {
+    *lock(&HELD) = Some(String::new());
+}
+
+pub fn release() {
+    let held = lock(&HELD).take();
+    write(&held.unwrap_or_default(), false);
+}
+
 pub fn clear_status() {
     write("", false);
 }
 
 /// A closed standard error is no reason to stop.
 fn write(text: &str, is_status: bool) {
-    let mut is_shown = STATUS_IS_SHOWN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    let mut is_shown = lock(&STATUS_IS_SHOWN);
     let erase = if *is_shown { ERASE_LINE } else { "" };
     let _ = std::io::stderr().write_all(format!("{erase}{text}").as_bytes());
     *is_shown = is_status;

@@ -99,9 +99,9 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .zip(power)
         .map(|(number, power)| number * 1024_f64.powi(power as i32));
     bytes
-        .filter(|bytes| *bytes >= f64::from(1 << 20))
+        .filter(|bytes| *bytes >= 0.0)
         .map(|bytes| bytes as u64)
-        .ok_or_else(|| "give a size of 1MiB or more, such as 512MiB or 1.5G".into())
+        .ok_or_else(|| "give a size, such as 4096, 64k or 1.5GiB".into())
 }
 
 #[cfg(test)]
@@ -121,10 +121,10 @@ mod tests {
     #[test]
     fn sizes_and_percentages_are_read_as_people_type_them() {
         assert_eq!(
-            ["512MiB", "1.5 G", "2048k", "1mb"].map(parse_size),
-            [512 << 20, 3 << 29, 2 << 20, 1 << 20].map(Ok)
+            ["512MiB", "1.5 G", "64k", "1mb", "512"].map(parse_size),
+            [512 << 20, 3 << 29, 64 << 10, 1 << 20, 512].map(Ok)
         );
-        assert!(["512", "-1G", "1x", "", "G"].iter().all(|text| parse_size(text).is_err()));
+        assert!(["-1G", "1x", "", "G"].iter().all(|text| parse_size(text).is_err()));
         assert_eq!(
             ["50%", "50", "0", "x"].map(|text| parse_percent(text).ok()),
             [Some(0.5), Some(0.5), None, None]

@@ -1,9 +1,13 @@
 //! `cargo xtask`: everything that a contributor runs, with the set-up that it needs.
 
 mod bench;
+mod browser;
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod kernels;
+mod licences;
 mod runtimes;
 mod setup;
 mod test;
@@ -16,7 +20,7 @@ use xshell::{Shell, cmd};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build leakbpf, trace a leaky program, and draw a flame graph
+    /// Build leakbpf, trace a leaky program, and write its report
     Demo,
     /// Install what the tests need, and run them here and in guests
     Test(test::Options),
@@ -24,9 +28,13 @@ enum Task {
     Vm(vm::Options),
     /// Measure leakbpf beside its peers
     Bench(bench::Options),
+    /// Make a .deb and a tarball in target/dist
+    Dist,
+    /// Fuzz the parsers
+    Fuzz(fuzz::Options),
     /// Compile the probes, and update the committed object
     BuildEbpf,
-    /// Run clippy on all code, the probes too, with warnings denied, flake8 on Python, and shellcheck on scripts
+    /// Run clippy on all code, the probes too, with warnings denied, and the usual linter of each other language
     Lint,
 }
 
@@ -39,12 +47,15 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run(&sh, &options),
         Task::Vm(options) => vm::run(&sh, &options),
         Task::Bench(options) => bench::run(&sh, &options),
+        Task::Dist => dist::run(&sh),
+        Task::Fuzz(options) => fuzz::run(&sh, &options),
         Task::BuildEbpf => ebpf::build(&sh),
         Task::Lint => {
             setup::debian_packages(&sh, &["flake8", "shellcheck"])?;
             let scripts = [sh.read_dir("deploy/slurm")?, sh.read_dir("tests/scenes")?].concat();
             cmd!(sh, "shellcheck .ci/run {scripts...}").run()?;
             cmd!(sh, "/usr/bin/flake8 --max-line-length 120 tests").run()?;
+            browser::lint(&sh)?;
             cmd!(sh, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
             cmd!(sh, "cargo clippy --package leakbpf --test guest -- -D warnings").run()?;
             Ok(ebpf::cargo(&sh, "clippy")?.args(["--", "-D", "warnings"]).run()?)

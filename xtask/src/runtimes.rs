@@ -11,6 +11,7 @@ use crate::setup;
 type Runtime = (&'static str, &'static str);
 
 pub const PYTORCH: Runtime = ("pytorch", "python=3.12 pytorch-cpu");
+pub const NODE: Runtime = ("node", "nodejs=22");
 pub const JULIA: Runtime = ("julia-1.12", "julia=1.12");
 
 /// The oldest and the newest of each language, one that is too old, and a control plane.
@@ -24,7 +25,7 @@ pub const USUAL: [Runtime; 11] = [
     ("julia-1.8", "julia=1.8"),
     JULIA,
     ("go", "go-nocgo"),
-    ("node", "nodejs=22"),
+    NODE,
     ("kubernetes", "kubernetes-server kubernetes-client etcd"),
 ];
 

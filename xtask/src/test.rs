@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::kernels::Version;
-use crate::{ebpf, runtimes, setup, vm};
+use crate::{browser, dist, ebpf, runtimes, setup, vm};
 
-const PACKAGES: [&str; 26] = [
+const PACKAGES: [&str; 31] = [
     "gcc",
     "g++",
     "libc6-dev",
@@ -35,6 +35,11 @@ const PACKAGES: [&str; 26] = [
     "iproute2",
     "curl",
     "openssl",
+    "chromium",
+    "fonts-dejavu-core",
+    "tmux",
+    "git",
+    "procps",
 ];
 const CORPUS_REPEATS: usize = 10;
 
@@ -43,7 +48,7 @@ pub struct Options {
     /// Skip the guests, the verdict corpus, the stories and the cluster
     #[arg(long, conflicts_with = "full")]
     quick: bool,
-    /// Also repeat the verdict corpus, add churn to it, try every runtime version, and run every guest test on every kernel
+    /// Also run the long repeats, the corpus with churn, every runtime version, an install from git, and every guest test on every kernel
     #[arg(long)]
     full: bool,
     /// Run only the end-to-end tests whose names contain one of these, on this kernel
@@ -59,20 +64,25 @@ pub struct Suites {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     runtimes::install(sh, &runtimes::USUAL)?;
+    browser::install(sh)?;
     let versions = if options.full { &["--include-ignored"][..] } else { &[] };
     if options.full {
         runtimes::install(sh, &runtimes::OTHERS)?;
     }
     if !options.filters.is_empty() {
         let filters = options.filters.iter().map(String::as_str);
+        dist::run(sh)?;
         return e2e(sh, &build(sh)?, &filters.chain(versions.iter().copied()).collect::<Vec<_>>());
     }
     // First, as it checks the committed object, which the next step rebuilds.
     cmd!(sh, "cargo test --package xtask").run()?;
     ebpf::build(sh)?;
+    // Before the usual build, whose program it replaces.
+    dist::run(sh)?;
     let suites = build(sh)?;
-    cmd!(sh, "cargo test --release --package leakbpf --bins").run()?;
-    let slow = ["corpus::", "stories::", "a_sampled_leak", "cluster::"].map(|name| ["--skip", name]);
+    cmd!(sh, "cargo test --release --package leakbpf --lib").run()?;
+    let slow =
+        ["corpus::", "stories::", "a_sampled_leak", "cluster::", "from_git"].map(|name| ["--skip", name]);
     e2e(sh, &suites, &[slow.as_flattened(), versions].concat())?;
     if options.quick {
         return Ok(());
@@ -85,13 +95,13 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     }
     if options.full {
         corpus_with_churn(sh, &suites)?;
+        e2e(sh, &suites, &["--ignored", "from_git"])?;
     }
-    let core = [&vm::CORE_TESTS[..], &vm::SMOKE_TESTS].concat();
-    vm::test(sh, &suites, Version::V6_1, if options.full { &[] } else { &core })?;
-    for version in [Version::V5_10, Version::V6_12] {
-        vm::test(sh, &suites, version, if options.full { &[] } else { &vm::SMOKE_TESTS })?;
+    if options.full {
+        vm::test(sh, &suites, &[(Version::V6_1, Vec::new()), (Version::V6_12, Vec::new())])?;
+        return vm::test(sh, &suites, &[(Version::V5_10, Vec::new())]);
     }
-    Ok(())
+    vm::test(sh, &suites, &vm::usual_runs())
 }
 
 pub fn corpus(sh: &Shell, suites: &Suites) -> Result<()> {
@@ -116,10 +126,11 @@ fn run_suite(sh: &Shell, suites: &Suites, threads: &str, arguments: &[&str]) -> 
 }
 
 /// What the test programs need to know, and sudo would drop.
-pub fn variables() -> Result<[String; 2]> {
+pub fn variables() -> Result<[String; 3]> {
     let folder = runtimes::folder()?;
     Ok([
         format!("LEAKBPF_RUNTIMES={}", folder.display()),
+        format!("LEAKBPF_DIST={}", dist::folder().display()),
         format!("CI={}", std::env::var("CI").unwrap_or_default()),
     ])
 }

@@ -12,29 +12,52 @@ use crate::kernels::{self, Kernel, Version};
 use crate::setup;
 use crate::test::{self, Suites};
 
-/// Enough to show that every probe loads and works.
-pub const SMOKE_TESTS: [&str; 7] = [
-    "the_systems_stripped_python",
-    "jemalloc::operators",
-    "every_entry_point_of_glibc",
-    "many_threads_at_once",
-    "awkward_stacks",
-    "every_way_of_becoming",
-    "runs_into_its_limit",
-];
-/// What depends most on the kernel.
-pub const CORE_TESTS: [&str; 8] = [
+/// What every kernel must pass.
+const EVERY_KERNEL: [&str; 7] = [
     "exact_bytes::",
     "residency::",
-    "lifecycle::",
-    "its_limit",
-    "swapped_pages",
-    "a_kernel_thread",
-    "an_audit_puts",
-    "the_agent_saves",
+    "runs_into_its_limit",
+    "the_systems_stripped_python",
+    "jemalloc::operators",
+    "awkward_stacks",
+    "its_main_thread_ends",
 ];
+
+/// The other tests that depend on the kernel are shared out, so that both guests take about as long.
+pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
+    let older = [
+        "children_are_followed",
+        "inside_a_pid_namespace",
+        "outlives_a_tracer",
+        "a_command_is_traced",
+        "an_audit_puts",
+    ];
+    let newer = [
+        "bring_its_limit",
+        "swapped_pages",
+        "a_kernel_thread",
+        "after_the_kill",
+        "the_agent_saves",
+        "under_a_seccomp",
+    ];
+    [
+        (Version::V6_1, [&EVERY_KERNEL[..], &older].concat()),
+        (Version::V6_12, [&EVERY_KERNEL[..], &newer].concat()),
+    ]
+}
+
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 14] = [
+const HOST_ONLY: [&str; 24] = [
+    "every_format_weight",
+    "names::",
+    "a_reused_pid",
+    "browser::",
+    "diff::",
+    "filters::",
+    "install::",
+    "top::",
+    "tracer_safety::",
+    "rounds_of",
     "audit::",
     "cluster::",
     "stories::",
@@ -50,7 +73,7 @@ const HOST_ONLY: [&str; 14] = [
     "every_way_of_stopping",
     "the_workloads_build",
 ];
-const TIME_LIMIT: &str = "25m";
+const TIME_LIMIT: &str = "50m";
 const PASSED: &str = "leakbpf guest: passed";
 
 const INIT: &str = "#!/busybox sh
@@ -92,9 +115,7 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     let suites = test::build(sh)?;
     match &options.run {
         Some(script) => boot(sh, options.kernel, script),
-        None => {
-            test(sh, &suites, options.kernel, &options.filters.iter().map(String::as_str).collect::<Vec<_>>())
-        }
+        None => test(sh, &suites, &[(options.kernel, options.filters.iter().map(String::as_str).collect())]),
     }
 }
 
@@ -102,7 +123,24 @@ pub fn quoted(text: impl AsRef<Path>) -> String {
     format!("'{}'", text.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }
 
-pub fn test(sh: &Shell, suites: &Suites, version: Version, filters: &[&str]) -> Result<()> {
+/// Runs each kernel's tests, or all if none is named. A guest takes one core, so they run side by side.
+pub fn test(sh: &Shell, suites: &Suites, runs: &[(Version, Vec<&str>)]) -> Result<()> {
+    runs.iter().try_for_each(|(version, _)| prepare(sh, *version).map(drop))?;
+    std::thread::scope(|scope| {
+        let guests: Vec<_> = runs
+            .iter()
+            .map(|(version, filters)| scope.spawn(|| test_one(&Shell::new()?, suites, *version, filters)))
+            .collect();
+        guests.into_iter().try_for_each(|guest| guest.join().expect("a guest's thread does not panic"))
+    })
+}
+
+fn prepare(sh: &Shell, version: Version) -> Result<Kernel> {
+    setup::debian_packages(sh, &["qemu-system-x86", "busybox-static", "cpio"])?;
+    kernels::fetch(sh, version)
+}
+
+fn test_one(sh: &Shell, suites: &Suites, version: Version, filters: &[&str]) -> Result<()> {
     let skipped =
         HOST_ONLY.iter().filter(|name| !filters.contains(name)).map(|name| format!("--skip {name}"));
     let arguments: Vec<String> = skipped.chain(filters.iter().map(quoted)).collect();
@@ -115,8 +153,7 @@ pub fn test(sh: &Shell, suites: &Suites, version: Version, filters: &[&str]) -> 
 
 /// Runs a shell script as root in a new guest, and fails if the script does.
 pub fn boot(sh: &Shell, version: Version, script: &str) -> Result<()> {
-    setup::debian_packages(sh, &["qemu-system-x86", "busybox-static", "cpio"])?;
-    let kernel = kernels::fetch(sh, version)?;
+    let kernel = prepare(sh, version)?;
     let work = tempfile::tempdir()?;
     let script = format!(
         "{PREPARE}cd {}\n({script}) && echo '{PASSED}'\nbusybox poweroff -f\n",
@@ -153,7 +190,7 @@ pub fn boot(sh: &Shell, version: Version, script: &str) -> Result<()> {
     for line in BufReader::new(qemu.stdout.take().context("QEMU has no output")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         has_passed |= line == PASSED;
-        println!("{line}");
+        println!("[{}] {line}", version.source().0);
     }
     qemu.wait()?;
     ensure!(has_passed, "the run on Linux {} failed", version.source().0);

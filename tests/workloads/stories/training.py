@@ -1,6 +1,7 @@
 """Trains a model and keeps each validation loss, with its whole graph, in a window.
 
-Arguments: seconds, the length of the window, and optionally "fixed".
+Arguments: seconds, the length of the window, and optionally "fixed". A window of up to 1,000 is filled first, however
+long that takes, and the run goes on for at least as long again.
 """
 import collections
 import sys
@@ -28,12 +29,19 @@ def validate():
     losses.append(loss.item() if "fixed" in sys.argv else loss)
 
 
+def step():
+    for _ in range(3):
+        train()
+    validate()
+
+
 def run(seconds):
-    end = time.monotonic() + seconds
+    start = time.monotonic()
+    while len(losses) < losses.maxlen <= 1000:
+        step()
+    end = start + max(seconds, 2 * (time.monotonic() - start))
     while time.monotonic() < end:
-        for _ in range(3):
-            train()
-        validate()
+        step()
 
 
 train()

@@ -48,6 +48,7 @@ fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cu
     }
     let Some(mut traced) = Traced::within(target) else { return };
     let mut record = Fault { header: traced.header(kind::FAULT), address, stack: NO_STACK };
+    record.header.flags = (weight as u16 - 1) << flag::UNRECORDED_SHIFT;
     if error & fault::WRITE != 0 {
         record.header.flags |= flag::WRITE;
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ProcessId, StackId};
+use crate::ids::{ProcessId, StackId, Tid};
 use crate::ledger::{Breakdown, Held, Losses, ProcessSnapshot, SiteId, SiteSnapshot, Snapshot, Time};
 
 const MAX_SAMPLES: usize = 256;
@@ -28,7 +28,7 @@ pub struct History {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessHistory {
-    /// Without its sites.
+    /// Without its sites and faults.
     pub latest: ProcessSnapshot,
     pub samples: Vec<Sample>,
     /// The least time between samples, except before the last.
@@ -36,10 +36,11 @@ pub struct ProcessHistory {
     #[serde(with = "pairs")]
     pub sites: BTreeMap<SiteId, SiteHistory>,
     pub peak: Peak,
+    #[serde(default, with = "pairs")]
+    pub faults: BTreeMap<(StackId, Option<Tid>), u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Sample {
     pub time: Time,
     pub growth: Breakdown,
@@ -49,6 +50,9 @@ pub struct Sample {
     pub live: i64,
     /// Memory that the process has freed and still has.
     pub free: i64,
+    /// What it has in swap, and has copied on write or left in files during the trace.
+    #[serde(default)]
+    pub outside_rss: u64,
     pub cgroup_shmem: u64,
     pub cgroup_kernel: u64,
     /// In a collected heap: the number of the reading, the reachable bytes, and their part in heap blocks.
@@ -90,6 +94,11 @@ impl History {
                 .retain(|site| known.sites.get(&site.id).is_none_or(|known| known.held != site.held));
             let gone = known.sites.iter().filter(|(id, site)| site.is_held() && !present.contains(id));
             process.sites.extend(gone.map(|(id, _)| SiteSnapshot { id: *id, held: Held::default() }));
+            let mut faults: BTreeMap<_, u64> = known.faults.keys().map(|key| (*key, 0)).collect();
+            faults.extend(process.faults.drain(..));
+            process
+                .faults
+                .extend(faults.into_iter().filter(|(key, count)| known.faults.get(key) != Some(count)));
         }
         snapshot
     }
@@ -98,10 +107,14 @@ impl History {
     pub fn absorb(&mut self, news: Snapshot) {
         (self.time, self.losses, self.oom_kills) = (news.time, news.losses, news.oom_kills);
         for mut process in news.processes {
-            let sites = std::mem::take(&mut process.sites);
+            let (sites, faults) = (std::mem::take(&mut process.sites), std::mem::take(&mut process.faults));
             let history =
                 self.processes.entry(process.id).or_insert_with(|| ProcessHistory::new(process.clone()));
             history.absorb(process, sites);
+            if !faults.is_empty() {
+                history.faults.extend(faults);
+                history.faults.retain(|_, count| *count > 0);
+            }
         }
         for id in news.replaced {
             self.processes.remove(&id);
@@ -119,10 +132,19 @@ impl History {
         }
     }
 
+    /// Whether its series are such as `absorb` makes, which the analysis relies on.
+    pub fn is_sound(&self) -> bool {
+        self.processes().all(|process| {
+            (1..=MAX_SAMPLES).contains(&process.samples.len())
+                && process.samples.is_sorted_by_key(|sample| sample.time)
+        })
+    }
+
     /// The stacks that a report needs names for.
     pub fn stacks(&self) -> BTreeSet<StackId> {
         let mut stacks = BTreeSet::new();
         for process in self.processes() {
+            stacks.extend(process.faults.keys().map(|(stack, _)| *stack));
             stacks.extend(process.peak.sites.iter().map(|site| site.id.stack));
             stacks.extend(
                 process.sites.iter().flat_map(|(id, site)| [Some(id.stack), site.held.touched_by]).flatten(),
@@ -134,10 +156,19 @@ impl History {
 
 impl ProcessHistory {
     fn new(latest: ProcessSnapshot) -> Self {
-        Self { latest, samples: Vec::new(), spacing_ms: 0, sites: BTreeMap::new(), peak: Peak::default() }
+        Self {
+            latest,
+            samples: Vec::new(),
+            spacing_ms: 0,
+            sites: BTreeMap::new(),
+            peak: Peak::default(),
+            faults: BTreeMap::new(),
+        }
     }
 
-    fn absorb(&mut self, latest: ProcessSnapshot, changed: Vec<SiteSnapshot>) {
+    fn absorb(&mut self, mut latest: ProcessSnapshot, changed: Vec<SiteSnapshot>) {
+        // The record of a process's end can be older than the round before it was handled.
+        latest.time = latest.time.max(self.latest.time);
         if let [.., before, last] = &self.samples[..]
             && last.time.0.saturating_sub(before.time.0) < self.spacing_ms
         {
@@ -180,6 +211,7 @@ impl ProcessHistory {
                 + (account.copied_on_write + hoarded) as i64
                 + account.left_in_files.max(in_group),
             free,
+            outside_rss: account.now.swap + account.copied_on_write + account.left_in_files.max(0) as u64,
             cgroup_shmem: cgroup.unmapped_shmem_bytes,
             cgroup_kernel: cgroup.kernel_bytes,
             reachable: context

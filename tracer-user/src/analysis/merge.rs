@@ -8,10 +8,10 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, Verdict,
+    About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, TrendLine, Verdict,
     expand_hosts, verdict,
 };
-use crate::ledger::Losses;
+use crate::ledger::{Filter, Losses};
 use crate::stacks::Frame;
 use crate::units::Count;
 
@@ -47,6 +47,14 @@ impl Part {
         let (about, duration_s) = (trace.about.clone(), history.time.seconds());
         Self { about, duration_s, losses: history.losses, forgotten: history.forgotten, processes, node }
     }
+
+    /// Drops what only charts and graphs of faults show, which adds up over thousands of recordings.
+    pub fn drop_detail(&mut self) {
+        for process in &mut self.processes {
+            (process.faults, process.timeline) = Default::default();
+            process.sites.iter_mut().for_each(|site| site.line = TrendLine::default());
+        }
+    }
 }
 
 impl ProcessReport {
@@ -54,7 +62,7 @@ impl ProcessReport {
         self.verdict < Verdict::Plateau || self.is_climbing || self.ended == Some(super::Ended::OomKill)
     }
 
-    fn climb(&self) -> i64 {
+    pub fn climb(&self) -> i64 {
         if self.is_climbing { self.growth_bytes_per_s } else { 0 }
     }
 
@@ -120,6 +128,9 @@ impl Merger {
         let report = &mut self.report;
         report.is_audit |= about.group.is_some();
         (report.mode, report.duration_s) = (about.mode, report.duration_s.max(duration_s));
+        if about.filter != Filter::default() {
+            report.filter = about.filter;
+        }
         report.quality.lost.add(&losses);
         report.quality.omitted_processes += forgotten;
         report.nodes.push(node);
@@ -135,6 +146,7 @@ impl Merger {
             .sites
             .iter_mut()
             .flat_map(|site| site.stack.iter_mut().chain(site.touched_by.iter_mut().flatten()));
+        let stacks = stacks.chain(process.faults.iter_mut().flat_map(|site| &mut site.stack));
         for frame in stacks.chain(process.peak.sites.iter_mut().flat_map(|site| &mut site.stack)) {
             // The entry keeps the original alive, so that its address stays its own.
             let (_, known) = shared.entry(Arc::as_ptr(frame)).or_insert_with(|| {

@@ -2,6 +2,7 @@
 //! recording give the same answer.
 
 mod advice;
+pub mod diff;
 mod findings;
 mod history;
 mod hostlist;
@@ -12,6 +13,7 @@ mod sites;
 mod suppressions;
 #[cfg(test)]
 pub mod tests;
+mod timeline;
 mod trend;
 mod verdict;
 
@@ -27,7 +29,7 @@ pub use report::*;
 pub use suppressions::Suppressions;
 
 use crate::ids::{StackId, Tid};
-use crate::ledger::{Ending, HeapProbes, Losses, Memory};
+use crate::ledger::{Ending, Filter, HeapProbes, Losses, Memory};
 use crate::stacks::NamedStack;
 use history::ProcessHistory;
 
@@ -46,6 +48,7 @@ pub struct About {
     /// Under Slurm: its name for this node, and the list of all that the audit was started on.
     pub node: Option<String>,
     pub node_list: Option<String>,
+    pub filter: Filter,
 }
 
 /// Everything that a report is made from. `names` covers the stacks that `history` mentions.
@@ -139,6 +142,13 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
         threads: threads(&sites),
         findings: findings::group(&sites),
         sites,
+        page_faults: history.faults.values().sum(),
+        faults: sites::faults(history, &trace.names),
+        timeline: timeline::moments(history),
+        line: TrendLine::of(&timeline::line_positions(&history.samples), |position| {
+            let sample = &history.samples[position];
+            (sample.live + sample.free) as f64
+        }),
     };
     report.advice = advice::advice(&report, latest);
     report.notes = advice::notes(&report, history);

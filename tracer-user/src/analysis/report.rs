@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::ids::{Pid, Tid};
-use crate::ledger::{Breakdown, Cgroup, Growth, Losses, Memory};
+use crate::ledger::{Breakdown, Cgroup, Filter, Growth, Losses, Memory};
 use crate::stacks::Frame;
 
 pub const SCHEMA: u32 = 1;
@@ -16,6 +16,8 @@ pub struct Report {
     pub schema: u32,
     pub mode: String,
     pub duration_s: f64,
+    /// What the sites are narrowed to.
+    pub filter: Filter,
     pub quality: Quality,
     /// The likeliest cause first.
     pub processes: Vec<ProcessReport>,
@@ -138,7 +140,35 @@ pub struct ProcessReport {
     pub findings: Vec<Finding>,
     /// The likeliest cause first.
     pub sites: Vec<Site>,
+    pub page_faults: u64,
+    #[serde(skip)]
+    pub faults: Vec<FaultSite>,
+    #[serde(skip)]
+    pub timeline: Vec<Moment>,
+    #[serde(skip)]
+    pub line: TrendLine,
 }
+
+/// The page faults that a stack has taken, in one thread or in the rest of them.
+#[derive(Clone, Debug)]
+pub struct FaultSite {
+    pub count: u64,
+    pub thread: Option<(Tid, String)>,
+    pub truncated: bool,
+    pub stack: Vec<Arc<Frame>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub seconds: f32,
+    /// In the order of `Breakdown::parts`.
+    pub resident: [f32; 6],
+    pub outside_rss: f32,
+}
+
+/// Bytes at evenly spaced times.
+#[derive(Clone, Debug, Default)]
+pub struct TrendLine(pub Box<[f32]>);
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Runtime {
@@ -291,6 +321,8 @@ pub struct Site {
     /// For a mapping, the stack that first touched the most of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub touched_by: Option<Vec<Arc<Frame>>>,
+    #[serde(skip)]
+    pub line: TrendLine,
 }
 
 /// Sites with one cause.
@@ -303,4 +335,10 @@ pub struct Finding {
     pub growth_bytes_per_s: i64,
     /// Positions in `sites`.
     pub sites: Vec<usize>,
+}
+
+impl ProcessReport {
+    pub fn sites_of<'a>(&'a self, finding: &'a Finding) -> impl Iterator<Item = &'a Site> + Clone {
+        finding.sites.iter().map(|index| &self.sites[*index])
+    }
 }

@@ -8,7 +8,10 @@ use rustc_hash::FxHashMap;
 use super::history::{ProcessHistory, Sample};
 use super::managed::{self, Role};
 use super::trend::{self, Point, Trend};
-use super::{Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, Verdict, findings};
+use super::{
+    FaultSite, Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, TrendLine, Verdict, findings,
+    timeline,
+};
 use crate::ids::{StackId, Tid};
 use crate::ledger::{Held, Interval, Memory, ProcessSnapshot};
 use crate::stacks::{Language, NamedStack};
@@ -35,6 +38,7 @@ pub struct Assessed<'a> {
     pub is_garbage: bool,
     /// Its largest burden.
     pub most: f64,
+    line: TrendLine,
 }
 
 impl Assessed<'_> {
@@ -73,6 +77,7 @@ pub fn assess<'a>(
     suppressions: &Suppressions,
 ) -> Vec<Assessed<'a>> {
     let samples = judged_samples(history);
+    let positions = timeline::line_positions(samples);
     let mut merged: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (id, site) in &history.sites {
         merged.entry((id.memory, named(names, id.stack))).or_default().push(site);
@@ -93,6 +98,7 @@ pub fn assess<'a>(
         let is_suppressed = suppressions.matches(stack);
         let role = managed::role(memory, &stack.frames, &history.latest.context);
         let most = burdens.iter().copied().fold(0.0, f64::max);
+        let line = TrendLine::of(&positions, |position| burdens[position]);
         if !is_suppressed {
             let key = findings::cause(&stack.frames, memory);
             causes.entry(key).or_default().add(sites.len(), &std::mem::take(&mut burdens));
@@ -107,6 +113,7 @@ pub fn assess<'a>(
             role,
             is_garbage: false,
             most,
+            line,
         });
     }
     causes
@@ -170,6 +177,7 @@ pub fn rank(
     latest: &ProcessSnapshot,
     names: &Names,
 ) -> Vec<Site> {
+    sites.iter_mut().for_each(|site| site.held.apply_filter());
     // The last sample may come just after a collection.
     let garbage =
         |site: &Assessed| if verdict == Verdict::GcSlack && site.is_garbage { site.most as u64 } else { 0 };
@@ -229,11 +237,24 @@ fn describe(site: Assessed, latest: &ProcessSnapshot, names: &Names) -> Site {
         threads,
         stack: site.stack.frames.clone(),
         touched_by: site.held.touched_by.map(|id| named(names, id).frames.clone()),
+        line: site.line,
     }
 }
 
+pub fn faults(history: &ProcessHistory, names: &Names) -> Vec<FaultSite> {
+    let latest = &history.latest;
+    let site = |(&(stack, tid), &count): (&(StackId, Option<Tid>), &u64)| FaultSite {
+        count,
+        thread: tid.map(|tid| (tid, latest.threads.get(&tid).unwrap_or(&latest.name).clone())),
+        truncated: named(names, stack).is_cut,
+        stack: named(names, stack).frames.clone(),
+    };
+    history.faults.iter().map(site).collect()
+}
+
 pub fn peak(history: &ProcessHistory, names: &Names) -> Peak {
-    let sites = history.peak.sites.iter().map(|site| {
+    let sites = history.peak.sites.iter().cloned().map(|mut site| {
+        site.held.apply_filter();
         let stack = named(names, site.id.stack).frames.clone();
         PeakSite {
             kind: site.id.memory.into(),
@@ -243,5 +264,9 @@ pub fn peak(history: &ProcessHistory, names: &Names) -> Peak {
             stack,
         }
     });
-    Peak { rss_bytes: history.peak.rss, at_s: history.peak.time.seconds(), sites: sites.collect() }
+    Peak {
+        rss_bytes: history.peak.rss,
+        at_s: history.peak.time.seconds(),
+        sites: sites.filter(|site| site.retained_bytes > 0).collect(),
+    }
 }

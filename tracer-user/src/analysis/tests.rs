@@ -52,6 +52,7 @@ pub fn snapshot(ms: u64, site_bytes: &[u64]) -> Snapshot {
         context: Context { machine_bytes: 64 << 30, machine_available_bytes: 32 << 30, ..Context::default() },
         threads: [(Tid(7), "app".into())].into(),
         sites: site_bytes.iter().enumerate().filter(|(_, bytes)| **bytes > 0).map(site).collect(),
+        faults: Vec::new(),
     };
     Snapshot { time: Time(ms), processes: vec![process], ..Snapshot::default() }
 }

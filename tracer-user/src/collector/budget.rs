@@ -1,7 +1,5 @@
 //! Reads the probes' meters for the governors, and carries out what they decide.
 
-use std::hash::{BuildHasher, RandomState};
-
 use tracer_ebpf::tables::{Gate, Meter};
 
 use super::Collector;
@@ -18,11 +16,6 @@ const TICK_NS_EACH: u64 = 2_000_000;
 const LAG_NS: u64 = 1_000_000_000;
 /// A new process gets no loan while those that have ended still owe this much.
 const MAX_DEBT_NS: f64 = 16e6;
-
-/// A number between zero and one.
-pub fn random() -> f64 {
-    (RandomState::new().hash_one(0) >> 11) as f64 / (1_u64 << 53) as f64
-}
 
 /// For all processes together.
 #[derive(Default)]
@@ -125,7 +118,7 @@ impl Collector {
         self.read_meter(id);
         let Some(tracked) = self.processes.get_mut(&id) else { return };
         if tracked.budget.governor.is_open && tracked.budget.window == window {
-            tracked.budget.governor.close(random());
+            tracked.budget.governor.close(crate::random::share());
             tracked.heap.detach();
             self.ledger.apply(id, self.time(at_ns), Change::WindowClosed);
         }

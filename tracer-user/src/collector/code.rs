@@ -23,6 +23,8 @@ pub struct NamedFile {
 #[derive(Clone)]
 pub struct Code {
     pub pid: Pid,
+    /// A time at which the process is known to have had its pid.
+    seen_ns: u64,
     pub root: Arc<Root>,
     pub map: CodeMap,
     /// Every module that defines `malloc`. A wrapper and what it wraps are both probed, and nested calls count once.
@@ -30,6 +32,8 @@ pub struct Code {
     /// Every module that has a language runtime.
     pub runtimes: Vec<(Arc<Binary>, Placed)>,
     pub has_go: bool,
+    /// How often it has mapped something that bears on its heap probes.
+    pub changes: u32,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
 }
@@ -50,21 +54,48 @@ pub enum Route {
 }
 
 impl Code {
-    pub fn new(pid: Pid, root: Arc<Root>) -> Self {
+    pub fn new(pid: Pid, seen_ns: u64, root: Arc<Root>) -> Self {
         Self {
             pid,
+            seen_ns,
             root,
             map: CodeMap::default(),
             allocators: Vec::new(),
             runtimes: Vec::new(),
             has_go: false,
+            changes: 0,
             loader: None,
             last_miss: None,
         }
     }
 
-    pub fn forked(&self, pid: Pid) -> Self {
-        Self { pid, ..self.clone() }
+    pub fn forked(&self, pid: Pid, seen_ns: u64) -> Self {
+        Self { pid, seen_ns, ..self.clone() }
+    }
+
+    /// Records can be handled after their process has ended, and another has been given its pid.
+    pub fn process(&self) -> Option<Process> {
+        Process::find(self.pid).filter(|process| process.existed_at(Duration::from_nanos(self.seen_ns)))
+    }
+
+    /// Why a return probe on its allocators could crash it, if one could.
+    pub fn danger(&self) -> Option<String> {
+        if self.has_go {
+            return Some("it is a Go program, which return probes can crash".into());
+        }
+        let unknown = self
+            .allocators
+            .iter()
+            .find(|binary| binary.allocator.as_ref().is_some_and(|found| !found.is_known))?;
+        let is_able =
+            self.allocators.iter().flat_map(|binary| &binary.allocator).any(|found| found.switches_stacks)
+                || self.map.modules().any(|module| module.uses_coroutines());
+        is_able.then(|| {
+            format!(
+                "the allocator in {} may switch stacks, which a return probe would turn into a crash",
+                unknown.module.name()
+            )
+        })
     }
 
     /// The inode of the file that has glibc's allocator, if no other can be serving the process.
@@ -86,6 +117,7 @@ impl Code {
 
     fn place(&mut self, span: Span, binary: &Arc<Binary>, start: u64) {
         self.map.insert(span.clone(), Arc::clone(&binary.module), start);
+        let before = (self.allocators.len(), self.has_go);
         self.has_go |= binary.is_go;
         if binary.runtime.is_some() && !self.runtimes.iter().any(|(known, _)| Arc::ptr_eq(known, binary)) {
             let placed =
@@ -95,6 +127,7 @@ impl Code {
         if binary.allocator.is_some() && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary)) {
             self.allocators.push(Arc::clone(binary));
         }
+        self.changes += u32::from((self.allocators.len(), self.has_go) != before || self.danger().is_some());
     }
 
     /// After a chroot, the kernel's path for a file still starts at the tracer's root.
@@ -105,8 +138,7 @@ impl Code {
 
     /// An executable mapping of a file.
     pub fn add(&mut self, modules: &mut Modules, span: Span, offset: FileOffset, file: &NamedFile) {
-        let process = Process::find(self.pid);
-        let opened = process.and_then(|process| process.mapped_file(&span, file.inode));
+        let opened = self.process().and_then(|process| process.mapped_file(&span, file.inode));
         let opened = opened.or_else(|| self.open(file));
         if let Some(binary) = opened.and_then(|opened| modules.open(opened, &file.path, &self.root))
             && let Some(start) = binary.module.code_address(offset, length(&span))
@@ -117,7 +149,7 @@ impl Code {
 
     /// Adds what procfs shows and no record has told of.
     pub fn reread(&mut self, modules: &mut Modules) {
-        let Some(process) = Process::find(self.pid) else { return };
+        let Some(process) = self.process() else { return };
         let mappings = process.mappings().unwrap_or_default();
         for Mapping { span, offset, inode, path, .. } in
             mappings.iter().filter(|found| found.is_executable).cloned()
@@ -152,7 +184,7 @@ impl Code {
         code_start: u64,
         entry: u64,
     ) -> Option<()> {
-        let running = || with_inode(Process::find(self.pid)?.program(), file.inode);
+        let running = || with_inode(self.process()?.program(), file.inode);
         let opened = self.open(file).or_else(running)?;
         let program = modules.open(opened, &file.path, &self.root)?;
         let code = program.module.code()?;

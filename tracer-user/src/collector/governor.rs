@@ -92,6 +92,10 @@ impl Governor {
         self.patience * WINDOW_NS.max(tail) + tail
     }
 
+    pub fn has_budget(&self) -> bool {
+        self.budget.is_finite()
+    }
+
     pub fn should_open(&self) -> bool {
         !self.is_open && self.bucket >= self.price()
     }

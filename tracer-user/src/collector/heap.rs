@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::code::Code;
+use super::governor::Governor;
 use super::modules::Binary;
+
 use crate::host::Process;
-use crate::ids::Pid;
 use crate::ledger::HeapProbes;
-use crate::probes::{Attachment, Probes, monotonic_ns};
+use crate::probes::{Attachment, Probes, monotonic_ns, return_probes};
 
 #[derive(Default)]
 pub struct Heap {
@@ -19,7 +20,13 @@ pub struct Heap {
 struct Probed {
     binary: Arc<Binary>,
     since_ns: u64,
-    _attachment: Attachment,
+    attachment: Attachment,
+}
+
+/// Why a process must not get heap probes.
+fn danger(code: &Code, governor: &Governor) -> Option<String> {
+    let has_filter = || code.process().is_some_and(|process| process.has_seccomp_filter());
+    code.danger().or_else(|| return_probes().danger(has_filter, !governor.has_budget()).map(Into::into))
 }
 
 impl Heap {
@@ -28,34 +35,52 @@ impl Heap {
         Self { late_us: None, ..self }
     }
 
+    /// Whether the thread that its probes are tied to has ended.
+    pub fn has_stopped(&self, process: Process) -> bool {
+        self.probed
+            .iter()
+            .any(|probed| probed.attachment.tied_to.is_some_and(|thread| thread != process.live_thread))
+    }
+
     pub fn detach(&mut self) {
         self.probed.clear();
     }
 
-    /// Attaches to the allocators that a process is likely to map next.
-    pub fn anticipate(&mut self, probes: &mut Probes, pid: Pid, binaries: &[Arc<Binary>]) {
-        if probes.probes_heaps() {
-            let _ = self.attach(probes, pid, binaries);
+    /// Attaches to the allocators that a process is likely to map next, as far as those are known to be safe.
+    pub fn anticipate(
+        &mut self,
+        probes: &mut Probes,
+        code: &Code,
+        binaries: &[Arc<Binary>],
+        governor: &Governor,
+    ) {
+        let is_known = |binary: &&Arc<Binary>| binary.allocator.as_ref().is_some_and(|found| found.is_known);
+        if probes.probes_heaps() && danger(code, governor).is_none() {
+            let _ = self.attach(probes, code, binaries.iter().filter(is_known));
         }
     }
 
-    fn attach(&mut self, probes: &mut Probes, pid: Pid, binaries: &[Arc<Binary>]) -> Result<(), String> {
+    fn attach<'a>(
+        &mut self,
+        probes: &mut Probes,
+        code: &Code,
+        binaries: impl Iterator<Item = &'a Arc<Binary>>,
+    ) -> Result<(), String> {
         for binary in binaries {
             if self.probed.iter().any(|probed| Arc::ptr_eq(&probed.binary, binary)) {
                 continue;
             }
             let ended = || "it ended before probes could be attached".to_owned();
-            let process = Process::find(pid).ok_or_else(ended)?;
+            let process = code.process().ok_or_else(ended)?;
+            if !binary.module.is_unchanged() {
+                return Err(format!("{} has been overwritten", binary.module.name()));
+            }
             let attachment =
                 probes.attach(process, &binary.module.handle(), binary.entry_points()).map_err(|error| {
                     let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
-                    Process::find(pid).map_or_else(ended, |_| failure())
+                    code.process().map_or_else(ended, |_| failure())
                 })?;
-            self.probed.push(Probed {
-                binary: Arc::clone(binary),
-                since_ns: monotonic_ns(),
-                _attachment: attachment,
-            });
+            self.probed.push(Probed { binary: Arc::clone(binary), since_ns: monotonic_ns(), attachment });
         }
         Ok(())
     }
@@ -63,10 +88,9 @@ impl Heap {
     pub fn update(
         &mut self,
         probes: &mut Probes,
-        pid: Pid,
         code: &Code,
         needed_ns: Option<u64>,
-        is_open: bool,
+        governor: &Governor,
     ) -> HeapProbes {
         if !probes.probes_heaps() {
             return if probes.are_loaded() { HeapProbes::Off } else { HeapProbes::NoRights };
@@ -74,10 +98,10 @@ impl Heap {
         if code.allocators.is_empty() && !code.has_go {
             return HeapProbes::Unavailable { reason: "no allocator was found in it".into() };
         }
-        let attached = match code.has_go {
-            true => Err("it is a Go program, which return probes can crash".into()),
-            false if !is_open => Ok(()),
-            false => self.attach(probes, pid, &code.allocators),
+        let attached = match danger(code, governor) {
+            Some(danger) => Err(danger),
+            None if !governor.is_open => Ok(()),
+            None => self.attach(probes, code, code.allocators.iter()),
         };
         if let Err(reason) = attached {
             // With one allocator probed and another not, a block could be seen coming and never going.

@@ -5,7 +5,6 @@ use std::cell::OnceCell;
 use tracer_ebpf::tables::Runtimes;
 use tracer_ebpf::unwind::{INTERRUPTED, Rule, tag};
 
-use super::budget::random;
 use super::code::Code;
 use super::modules::Modules;
 use crate::host::{Fetch, Memory, PageBytes, Pages, Peek, Process};
@@ -66,7 +65,7 @@ impl Languages {
     /// It also makes the probes forget every rule and stack of the lineage.
     pub fn tell(&self, probes: &mut Probes) {
         let python = self.started.iter().find_map(|runtime| runtime.python_layout()).unwrap_or_default();
-        probes.set_runtimes(self.lineage, Runtimes { salt: random().to_bits(), python });
+        probes.set_runtimes(self.lineage, Runtimes { salt: crate::random::word(), python });
     }
 
     pub fn learn(&mut self, flags: u16, word: u64, bytes: &[u8]) {

@@ -24,7 +24,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::host::allocator::Custom;
 use crate::host::{CensusTaker, Process, Root, limits};
 use crate::ids::{Pid, ProcessId, StackId};
-use crate::ledger::{Change, HeapProbes, Ledger, Snapshot, Start, Time};
+use crate::ledger::{Change, Filter, HeapProbes, Ledger, Losses, Snapshot, Start, Time};
 use crate::probes::{Drain, Probes, Record, monotonic_ns};
 use crate::runtimes::Watcher;
 use crate::stacks::{RawStack, StackTable};
@@ -81,15 +81,22 @@ pub struct Collector {
     strangers: FxHashSet<ProcessId>,
     began_ns: u64,
     records: u64,
+    probe_gaps: u64,
 }
 
 impl Collector {
     /// `budget` is the share of its time that tracing may cost a process, if there is a bound.
-    pub fn new(probes: Probes, budget: Option<f64>, max_memory: u64, allocators: Vec<Custom>) -> Self {
+    pub fn new(
+        probes: Probes,
+        budget: Option<f64>,
+        max_memory: u64,
+        allocators: Vec<Custom>,
+        filter: Filter,
+    ) -> Self {
         Self {
             processes: FxHashMap::default(),
             probes,
-            ledger: Ledger::default(),
+            ledger: Ledger::new(filter),
             treasury: Treasury::new(budget),
             max_blocks: (max_memory.saturating_sub(BASE_MEMORY).max(max_memory / 8) / BYTES_PER_BLOCK)
                 as usize,
@@ -103,6 +110,7 @@ impl Collector {
             strangers: FxHashSet::default(),
             began_ns: monotonic_ns(),
             records: 0,
+            probe_gaps: 0,
         }
     }
 
@@ -118,7 +126,6 @@ impl Collector {
         let census = tracked.census.take(process, &tracked.code.root, &[], false);
         let mut census = census.context("it has already ended; choose a running process")?;
         crate::host::read_contexts([(process, &mut census)].into_iter());
-        tracked.languages.start(&tracked.code);
         tracked.languages.survey(&mut tracked.code, &mut census, &mut self.watcher, &mut self.probes);
         let id = self.follow(process, &mut tracked)?;
         self.admit(id, monotonic_ns(), process.name(), Start::Attached, tracked);
@@ -137,7 +144,6 @@ impl Collector {
     fn follow(&mut self, process: Process, tracked: &mut Tracked) -> Result<ProcessId> {
         let (id, lineage) = self.probes.follow(process.pid, |probes, lineage| {
             tracked.languages.lineage = lineage;
-            tracked.languages.start(&tracked.code);
             tracked.languages.tell(probes);
         })?;
         if lineage != tracked.languages.lineage {
@@ -147,12 +153,17 @@ impl Collector {
     }
 
     fn inspect(&mut self, process: Process) -> Result<Tracked> {
-        let root = process
-            .root()
-            .map_err(|error| anyhow::anyhow!("cannot open its root: {}", crate::os_reason(&error)))?;
-        let mut tracked = self.track(Code::new(process.pid, Arc::new(root)), 0);
+        let root = process.root().map_err(|error| match Process::find(process.pid) {
+            Some(_) => anyhow::anyhow!(
+                "cannot open its root: {}; leakbpf doctor tells which rights are missing",
+                crate::os_reason(&error)
+            ),
+            None => anyhow::anyhow!("it has already ended; choose a running process"),
+        })?;
+        let mut tracked = self.track(Code::new(process.pid, monotonic_ns(), Arc::new(root)), 0);
         tracked.code.reread(&mut self.modules);
         tracked.census.allocator_inode = tracked.code.glibc_inode();
+        tracked.languages.start(&tracked.code);
         Ok(tracked)
     }
 
@@ -205,13 +216,7 @@ impl Collector {
     fn update_heap(&mut self, id: ProcessId, needed_ns: Option<u64>) -> HeapProbes {
         let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
         tracked.census.allocator_inode = tracked.code.glibc_inode();
-        let state = tracked.heap.update(
-            &mut self.probes,
-            id.pid,
-            &tracked.code,
-            needed_ns,
-            tracked.budget.governor.is_open,
-        );
+        let state = tracked.heap.update(&mut self.probes, &tracked.code, needed_ns, &tracked.budget.governor);
         self.ledger.apply(id, self.time(monotonic_ns()), Change::HeapProbes(state.clone()));
         state
     }
@@ -264,11 +269,13 @@ impl Collector {
 
     fn update(&mut self, at_ns: u64, is_last: bool) -> Update {
         self.processes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_cost(id));
-        self.ledger.set_losses(self.probes.losses());
+        self.ledger.set_losses(Losses { probe_gaps: self.probe_gaps, ..self.probes.losses() });
         let mut snapshot = self.ledger.snapshot(self.time(at_ns), is_last);
         self.audit.iter_mut().for_each(|audit| audit.add_news(&mut snapshot));
         let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
         let mentioned = sites.flat_map(|site| [Some(site.id.stack), site.held.touched_by]).flatten();
+        let faults = snapshot.processes.iter().flat_map(|process| &process.faults);
+        let mentioned = mentioned.chain(faults.map(|((stack, _), _)| *stack));
         let stacks =
             mentioned.filter(|id| self.sent_stacks.insert(*id)).map(|id| (id, self.stacks.get(id).clone()));
         Update { stacks: stacks.collect(), snapshot, records: self.records }

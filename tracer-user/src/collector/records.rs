@@ -49,7 +49,7 @@ impl Collector {
             Record::Fault(fault) => {
                 let Resolved { id: stack, route } = resolve(fault.stack);
                 let toucher = match route {
-                    _ if has(flag::IN_ALLOCATOR) => Toucher::TracedCall,
+                    _ if has(flag::IN_ALLOCATOR) => Toucher::TracedCall(tid),
                     Route::Allocator(_) => Toucher::Allocator(By { tid, stack }),
                     _ => Toucher::Program(By { tid, stack }),
                 };
@@ -58,16 +58,17 @@ impl Collector {
                     is_write: has(flag::WRITE),
                     was_mapped: has(flag::PRESENT),
                     toucher,
+                    weight: 1 + u64::from(header.flags >> flag::UNRECORDED_SHIFT),
                 }
             }
             Record::WindowEnd { window } => return self.end_window(id, window, header.time_ns),
             Record::Thread { name } => Change::ThreadNamed { tid, name },
             Record::SyscallBegin(call) => Change::UnmapBegan { span: syscalls::released_span(&call), tid },
             Record::SyscallEnd(call) => {
-                let allocators = tracked.code.allocators.len();
+                let before = tracked.code.changes;
                 let apply = |change| self.ledger.apply(id, time, change);
                 syscalls::translate(&call, time, tracked, &mut self.modules, apply);
-                if tracked.code.allocators.len() != allocators {
+                if tracked.code.changes != before {
                     self.update_heap(id, Some(header.time_ns));
                 }
                 return self.start_languages(id);
@@ -137,12 +138,17 @@ impl Collector {
         let Some(parent) = self.processes.get(&parent_id) else { return };
         let mut tracked = Tracked {
             census: parent.census.forked(),
-            ..self.track(parent.code.forked(id.pid), parent.languages.lineage)
+            ..self.track(parent.code.forked(id.pid, fork.header.time_ns), parent.languages.lineage)
         };
         tracked.languages.start(&tracked.code);
         if !tracked.budget.governor.is_open && parent.budget.governor.is_open {
             // The child has copies of its parent's breakpoints. They only go when a probe of its own does.
-            tracked.heap.anticipate(&mut self.probes, id.pid, &tracked.code.allocators);
+            tracked.heap.anticipate(
+                &mut self.probes,
+                &tracked.code,
+                &tracked.code.allocators,
+                &tracked.budget.governor,
+            );
             tracked.heap.detach();
         }
         self.admit(id, fork.header.time_ns, name, Start::Forked { parent: parent_id }, tracked);
@@ -155,7 +161,7 @@ impl Collector {
         let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
             return;
         };
-        let mut tracked = self.track(Code::new(id.pid, root), id.image);
+        let mut tracked = self.track(Code::new(id.pid, exec.header.time_ns, root), id.image);
 
         // After vfork the previous process is the parent, which lives on.
         let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
@@ -171,7 +177,12 @@ impl Collector {
         if let Some(previous) = previous_code.filter(|_| {
             tracked.code.allocators.is_empty() && !tracked.code.has_go && tracked.budget.governor.is_open
         }) {
-            tracked.heap.anticipate(&mut self.probes, id.pid, &previous.allocators);
+            tracked.heap.anticipate(
+                &mut self.probes,
+                &tracked.code,
+                &previous.allocators,
+                &tracked.budget.governor,
+            );
         }
         self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, tracked);
         self.start_languages(id);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Collector, Update, budget};
+use super::{Collector, Update};
 use crate::host::{self, Process, load};
 use crate::ids::ProcessId;
 use crate::ledger::{Census, Change, Ending};
@@ -62,7 +62,7 @@ impl Schedule {
         };
         let pause = (elapsed / ROUNDS_PER_TRACE).clamp(SHORTEST_PAUSE, USUAL_PAUSE).max(rest);
         // At a fixed interval, a workload with nearly the same period would look like slow growth.
-        let jitter = 0.75 + budget::random() / 2.0;
+        let jitter = 0.75 + crate::random::share() / 2.0;
         self.next = now + pause.mul_f64(jitter).min(LONGEST_PAUSE).max(cost);
         self.next_in_surge = now + (cost * REST_IN_SURGE * thrift).max(SHORTEST_PAUSE / 8);
     }
@@ -73,7 +73,7 @@ impl Collector {
         let (began, began_ns) = (load::thread_time(), monotonic_ns());
         let (mut censuses, mut gone) = (Vec::new(), Vec::new());
         for (&id, tracked) in &mut self.processes {
-            match Process::find(id.pid) {
+            match tracked.code.process() {
                 Some(process) => {
                     let census = tracked.census.take(
                         process,
@@ -93,8 +93,17 @@ impl Collector {
                     );
                     censuses.push((id, process, census));
                 }
-                None if Process::has_ended(id.pid) => gone.push(id),
+                None if Process::has_ended(id.pid) || Process::find(id.pid).is_some() => gone.push(id),
                 None => {}
+            }
+        }
+        for (id, process, _) in &censuses {
+            if let Some(tracked) =
+                self.processes.get_mut(id).filter(|tracked| tracked.heap.has_stopped(*process))
+            {
+                tracked.heap.detach();
+                self.probe_gaps += 1;
+                self.update_heap(*id, None);
             }
         }
         host::read_contexts(censuses.iter_mut().map(|(_, process, census)| (*process, census)));

@@ -75,7 +75,7 @@ impl Member {
     fn new(process: Process, time: Time) -> Option<Self> {
         let (gauge, now) = (Gauge::open(process)?, process.counters()?);
         let snapshot = ProcessSnapshot {
-            id: ProcessId { pid: process.pid, image: (super::budget::random() * f64::from(u32::MAX)) as u32 },
+            id: ProcessId { pid: process.pid, image: crate::random::word() as u32 },
             name: process.name(),
             started: time,
             time,
@@ -95,6 +95,7 @@ impl Member {
             },
             threads: BTreeMap::new(),
             sites: Vec::new(),
+            faults: Vec::new(),
         };
         let (pages, highest) = (gauge.read()?, size(&now));
         Some(Self {
@@ -238,6 +239,7 @@ impl Scout {
                 self.user.is_none_or(|uid| process.uid() == Some(uid))
                     && self.group.has(*process)
                     && !is_audit(process)
+                    && !process.is_own_child()
             };
             let is_due = seen < YOUNG_LOOKS || seen.wrapping_add(pid.0).is_multiple_of(RECHECK);
             match is_due.then(|| Member::new(Process::find(pid).filter(is_ours)?, time)).flatten() {

@@ -19,12 +19,12 @@ use crate::cli::AgentOptions;
 use crate::host::group::Group;
 use crate::host::{Process, limits};
 use crate::ids::Pid;
+use crate::ledger::Filter;
 use crate::output::metrics::{self, Totals};
-use crate::output::{Format, Style, Weight, file};
+use crate::output::{Document, Format, Style, file};
 use crate::recording::Recorder;
 use crate::stacks::Symbols;
 
-const STYLE: Style = Style { top: 10, weight: Weight::Retained };
 /// A report answers for so long, so that requests cannot keep the agent busy.
 const FRESH: Duration = Duration::from_secs(2);
 const CHORES_PAUSE: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
     let (suppressions, archive) =
         (read_suppressions(&options.suppressions)?, Archive::open(&options.record_dir, options.max_disk)?);
     limits::raise();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = collecting::runtime()?;
     let (address, questions) = runtime.block_on(server::start(options.listen))?;
     let signals = StopSignals::new(&runtime)?;
     let mut agent = Agent {
@@ -72,20 +72,20 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
     };
     let mut is_first = true;
     while !agent.is_asked_to_stop {
-        let (mut collector, streams) =
-            collecting::prepare(&options.probing, true).context("cannot audit this machine")?;
+        let (mut collector, streams) = collecting::prepare(&options.probing, Filter::default(), true)
+            .context("cannot audit this machine")?;
         collector.audit(Group::All, false);
         let mut collecting = Collecting::start(collector, streams, &runtime)?;
         if std::mem::take(&mut is_first) {
             log::info!("tracing this machine; metrics are at http://{address}/metrics");
         }
         let (path, began) = (agent.archive.path(".leakbpf"), Instant::now());
-        let about = collecting::about(&options.probing, Some(&Group::All));
+        let about = collecting::about(&options.probing, Filter::default(), Some(&Group::All));
         let mut session =
             Session::new(about, Symbols::new(options.probing.debug_dir.clone()), Some(Recorder::new(&path)));
         runtime.block_on(agent.serve(&mut session, &mut collecting, &path));
         let is_whole = collecting.finish();
-        session.finish_recording();
+        session.finish_recording(is_whole);
         ensure!(is_whole, "the collector has failed; start the agent again");
         agent.archive.prune(&path);
         agent.totals = agent.totals(&session);
@@ -108,36 +108,37 @@ impl Agent<'_> {
         let (mut kills_told, mut kills_seen) = (0, 0);
         loop {
             tokio::select! {
-                () = self.signals.next() => {
-                    self.is_asked_to_stop = true;
-                    collecting.stop();
-                }
-                () = &mut end, if !collecting.is_stopping() => collecting.stop(),
-                update = collecting.updates.recv() => {
-                    let is_last = update.map(|update| session.absorb(update)).is_none();
-                    updated = Instant::now();
-                    // The kernel counts a kill before the victim has ended, so the report waits for one more update.
-                    let kills = session.history().oom_kills;
-                    if kills_seen > kills_told || (is_last && kills > kills_told) {
-                        kills_told = kills;
-                        self.save_report(session);
-                    }
-                    kills_seen = kills;
-                    if is_last {
-                        return;
-                    }
-                }
-                Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
-                _ = chores.tick() => {
-                    self.archive.prune(recording);
-                    let size = Process::own().counters().map_or(0, |counters| counters.anonymous + counters.swap);
-                    let disk = recording.metadata().map_or(0, |about| about.len());
-                    let is_full = size > self.options.probing.max_memory || disk > self.options.max_disk / 2;
-                    if is_full && began.elapsed() > SHORTEST_PERIOD {
-                        collecting.stop();
-                    }
-                }
-            }
+                            () = self.signals.next() => {
+                                self.is_asked_to_stop = true;
+                                collecting.stop();
+                            }
+                            () = &mut end, if !collecting.is_stopping() => collecting.stop(),
+                            update = collecting.updates.recv() => {
+                                let is_last = update.map(|update| session.absorb(update)).is_none();
+                                updated = Instant::now();
+                                // The kernel counts a kill before the victim has ended, so the report waits for one more update.
+                                let kills = session.history().oom_kills;
+                                if kills_seen > kills_told || (is_last && kills > kills_told) {
+                                    kills_told = kills;
+                                    self.save_report(session);
+                                }
+                                kills_seen = kills;
+                                if is_last {
+                                    return;
+                                }
+                            }
+                            Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
+                            _ = chores.tick() => {
+                                self.archive.prune(recording);
+                                let size = Process::own().counters().map_or(0, |counters| counters.anonymous + counters.swap);
+                                let size = size + session.helper_bytes();
+            let disk = recording.metadata().map_or(0, |about| about.len());
+                                let is_full = size > self.options.probing.max_memory || disk > self.options.max_disk / 2;
+                                if is_full && began.elapsed() > SHORTEST_PERIOD {
+                                    collecting.stop();
+                                }
+                            }
+                        }
         }
     }
 
@@ -158,8 +159,9 @@ impl Agent<'_> {
         match route {
             Route::Health => body.extend(b"ok\n"),
             Route::Metrics => body = metrics::render(self.report(session), totals).into(),
-            Route::Heap => Format::Pprof
-                .write(self.report(session), STYLE, &mut body)
+            Route::Heap => self
+                .report(session)
+                .write(Format::Pprof, Style::default(), &mut body)
                 .map_err(|error| error.to_string())?,
         }
         Ok(body)
@@ -191,7 +193,7 @@ impl Agent<'_> {
         let report = analysis::report(session.trace(), &self.suppressions);
         let text = self.archive.path("-oom.txt");
         for (path, format) in [(text.with_extension("json"), Format::Json), (text, Format::Text)] {
-            match file::replace(&path, |to| format.write(&report, STYLE, to)) {
+            match file::replace(&path, |to| report.write(format, Style::default(), to)) {
                 Ok(_) => log::info!("a process was killed for lack of memory; wrote {}", path.display()),
                 Err(error) => log::warn!("{}", file::cannot_write(&path, &error)),
             }

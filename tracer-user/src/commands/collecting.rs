@@ -15,10 +15,15 @@ use crate::cli::{Mode, ProbingOptions};
 use crate::collector::{Collector, Update};
 use crate::host::group::{self, Group};
 use crate::host::{self, Fields, limits};
+use crate::ledger::Filter;
 use crate::probes::{self, Probes, Streams};
 
+pub fn runtime() -> std::io::Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
 /// A collector that is not running yet. An audit goes on without the rights for eBPF.
-pub fn prepare(options: &ProbingOptions, is_audit: bool) -> Result<(Collector, Streams)> {
+pub fn prepare(options: &ProbingOptions, filter: Filter, is_audit: bool) -> Result<(Collector, Streams)> {
     group::check_procfs()?;
     let (probes, streams) = match probes::check_rights() {
         Err(error) if is_audit => {
@@ -29,10 +34,10 @@ pub fn prepare(options: &ProbingOptions, is_audit: bool) -> Result<(Collector, S
     };
     limits::trim_heap();
     let budget = (options.mode == Mode::Auto).then_some(options.max_overhead);
-    Ok((Collector::new(probes, budget, options.max_memory, options.allocator.clone()), streams))
+    Ok((Collector::new(probes, budget, options.max_memory, options.allocator.clone(), filter), streams))
 }
 
-pub fn about(options: &ProbingOptions, group: Option<&Group>) -> About {
+pub fn about(options: &ProbingOptions, filter: Filter, group: Option<&Group>) -> About {
     let slurm = |name| std::env::var(name).ok().filter(|_| group.is_some());
     About {
         host: host::name(),
@@ -41,6 +46,7 @@ pub fn about(options: &ProbingOptions, group: Option<&Group>) -> About {
         group: group.map(Group::to_string),
         node: slurm("SLURMD_NODENAME"),
         node_list: slurm("SLURM_STEP_NODELIST"),
+        filter,
     }
 }
 
@@ -86,7 +92,7 @@ impl StopSignals {
         let status = Fields::read("/proc/self/status").ok();
         let ignored = status.and_then(|status| u64::from_str_radix(status.text("SigIgn")?, 16).ok());
         let is_under_nohup = ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0);
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate()].into_iter();
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()].into_iter();
         kinds
             .chain((!is_under_nohup).then(SignalKind::hangup))
             .map(signal)

@@ -1,8 +1,14 @@
-//! One file for each verb. They only wire the stages together.
+//! One file for each verb, and the parts that verbs share. They only wire the stages together.
 
 pub mod agent;
 mod collecting;
+pub mod diff;
+pub mod doctor;
+pub mod manual;
+mod recordings;
 pub mod report;
 mod reporter;
 mod session;
+pub mod top;
 pub mod trace;
+mod tracing;

@@ -1,20 +1,21 @@
-//! The end that both verbs share: from traces to outputs and an exit status.
+//! The end that the verbs share: from traces to outputs and an exit status.
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use clap::CommandFactory;
-use clap::error::ErrorKind;
 
-use crate::analysis::{self, Report, Suppressions, Trace, Verdict};
-use crate::cli::{Cli, OutputOptions};
-use crate::output::{Destinations, Style, file};
+use crate::analysis::{self, NodeStatus, Report, Suppressions, Trace, Verdict};
+use crate::cli::{self, OutputOptions};
+use crate::host;
+use crate::output::{Destinations, Document, Style, file};
 
 const LEAK_FOUND: u8 = 3;
+const MAX_SUPPRESSIONS_BYTES: usize = 1 << 20;
 
 pub struct Reporter {
-    destinations: Destinations,
+    pub destinations: Destinations,
     pub suppressions: Suppressions,
     fail_on_leak: bool,
 }
@@ -23,10 +24,11 @@ impl Reporter {
     /// Finds every mistake in the options that can be found before the work starts.
     /// `pid` is what `%p` stands for.
     pub fn new(options: &OutputOptions, pid: u32) -> Result<Self> {
-        let style = Style { top: options.top, weight: options.weight };
+        let style =
+            Style { top: options.top, weight: options.weight, split: options.split, has_colour: false };
         let paths: Vec<PathBuf> = options.outputs.iter().map(|path| file::expand(path, pid)).collect();
-        let destinations = Destinations::plan(&paths, options.format, style)
-            .unwrap_or_else(|problem| Cli::command().error(ErrorKind::InvalidValue, problem).exit());
+        let destinations =
+            Destinations::plan(&paths, options.format, style).unwrap_or_else(|problem| cli::refuse(&problem));
         destinations.check()?;
         Ok(Self {
             destinations,
@@ -45,16 +47,18 @@ impl Reporter {
         errors.iter().for_each(|error| log::warn!("{error}"));
     }
 
-    pub fn finish(&self, report: &Report) -> ExitCode {
+    /// `reports` are those that `document` is made from. The verdicts of the last one count.
+    pub fn finish(&self, document: &dyn Document, reports: &[&Report]) -> ExitCode {
         for pattern in self.suppressions.unused() {
             log::warn!("the suppression \"{pattern}\" matches no stack");
         }
-        let errors = self.destinations.write(report, true);
+        let errors = self.destinations.write(document, true);
         errors.iter().for_each(|error| log::error!("{error}"));
-        if !errors.is_empty() {
+        let mut nodes = reports.iter().flat_map(|report| &report.nodes);
+        let mut processes = reports.last().into_iter().flat_map(|report| &report.processes);
+        if !errors.is_empty() || nodes.any(|node| node.status == NodeStatus::Damaged) {
             ExitCode::FAILURE
-        } else if self.fail_on_leak && report.processes.iter().any(|process| process.verdict == Verdict::Leak)
-        {
+        } else if self.fail_on_leak && processes.any(|process| process.verdict == Verdict::Leak) {
             ExitCode::from(LEAK_FOUND)
         } else {
             ExitCode::SUCCESS
@@ -68,8 +72,13 @@ pub fn read_suppressions(paths: &[PathBuf]) -> Result<Suppressions> {
         let problem = |reason: &str, remedy| {
             anyhow!("cannot read the suppressions in {}: {reason}; {remedy}", path.display())
         };
-        let bytes =
-            std::fs::read(path).map_err(|error| problem(&crate::os_reason(&error), "check the path"))?;
+        let mut bytes = Vec::new();
+        host::open_input(path)
+            .and_then(|file| file.take(MAX_SUPPRESSIONS_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| problem(&crate::os_reason(&error), "check the path"))?;
+        if bytes.len() > MAX_SUPPRESSIONS_BYTES {
+            return Err(problem("it is larger than 1 MiB", "use wildcards, or split it"));
+        }
         if bytes.contains(&0) {
             return Err(problem("it is not UTF-8 text", "save it as UTF-8"));
         }

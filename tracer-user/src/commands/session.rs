@@ -62,20 +62,33 @@ impl Session {
         self.is_failing_to_record = outcome.is_err();
     }
 
-    /// Tells whether the recording, if there is one, is whole.
-    pub fn finish_recording(&mut self) -> bool {
-        self.record(Recorder::finish);
+    /// Tells whether the recording, if there is one, has all of the trace. It is marked as ended if the trace `is_whole`.
+    pub fn finish_recording(&mut self, is_whole: bool) -> bool {
+        self.record(if is_whole { Recorder::finish } else { Recorder::flush });
         !self.is_failing_to_record
+    }
+
+    /// Keeps the trace in a temporary file, unless it is recorded already.
+    pub fn rescue(&mut self) -> anyhow::Result<()> {
+        if self.recorder.is_none() || self.is_failing_to_record {
+            let path = file::temporary(".leakbpf")?.into_temp_path();
+            Recorder::new(&path).finish(self.trace()).map_err(|error| file::cannot_write(&path, &error))?;
+            log::info!("the trace is not lost: leakbpf report {}", path.keep()?.display());
+        }
+        Ok(())
     }
 
     /// The trace so far, with names for its stacks.
     pub fn trace(&mut self) -> &Trace {
-        for id in self.trace.history.stacks() {
-            if let Some(stack) = self.unnamed.remove(&id) {
-                self.trace.names.insert(id, self.symbols.name(&stack));
-            }
-        }
+        let needed = self.trace.history.stacks().into_iter();
+        let (ids, stacks): (Vec<_>, Vec<_>) = needed.filter_map(|id| self.unnamed.remove_entry(&id)).unzip();
+        self.trace.names.extend(ids.into_iter().zip(self.symbols.name(&stacks)));
         &self.trace
+    }
+
+    /// The memory that naming takes, outside this process.
+    pub fn helper_bytes(&self) -> u64 {
+        self.symbols.helper_bytes()
     }
 
     pub fn history(&self) -> &History {

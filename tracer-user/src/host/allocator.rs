@@ -110,6 +110,10 @@ pub struct Allocator {
     pub code: Vec<Range<u64>>,
     /// Its chunks and arenas can be read.
     pub is_glibc: bool,
+    /// It is one of those that are known to stay on their caller's stack.
+    pub is_known: bool,
+    /// It is not, and its file has code that moves to another stack.
+    pub switches_stacks: bool,
     /// The prefixes of its functions.
     pub prefixes: Vec<String>,
 }
@@ -159,8 +163,21 @@ impl Allocator {
         });
         found.dedup_by_key(|(_, function)| function.addresses.start);
 
-        let mut allocator =
-            Self { is_glibc, prefixes: prefixes.into_iter().map(Into::into).collect(), ..Self::default() };
+        let is_marked = |prefix: &&str| {
+            ["tc_", "mi_"].contains(prefix)
+                || !functions(&|name| name.strip_prefix(prefix) == Some("mallctl")).is_empty()
+        };
+        let is_musl = || module.symbol("_dlstart").or_else(|| module.symbol("__malloc_context")).is_some();
+        let is_known = is_glibc || prefixes.iter().any(is_marked) || (prefixes == [""] && is_musl());
+        let switches_stacks = !is_known
+            && module.code().and_then(|code| module.contents(&code)).is_some_and(flow::switches_stacks);
+        let mut allocator = Self {
+            is_glibc,
+            is_known,
+            switches_stacks,
+            prefixes: prefixes.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        };
         let is_entry =
             |part: &Range<u64>| found.iter().any(|(_, function)| function.addresses.start == part.start);
         for ((rank, signature), function) in &found {

@@ -133,8 +133,8 @@ fn number(directory: &Path, name: &str) -> Option<u64> {
 }
 
 fn holds_only(directory: &Path, traced: &[Pid]) -> bool {
-    let is_expected =
-        |pid: &str| pid.parse().is_ok_and(|pid| pid == std::process::id() || traced.contains(&Pid(pid)));
+    let is_own = |pid: Pid| pid.0 == std::process::id() || Process { pid, live_thread: pid }.is_own_child();
+    let is_expected = |pid: &str| pid.parse().is_ok_and(|pid| traced.contains(&Pid(pid)) || is_own(Pid(pid)));
     let has_no_children =
         || fs::read_dir(directory).is_ok_and(|entries| entries.flatten().all(|entry| !entry.path().is_dir()));
     fs::read_to_string(directory.join("cgroup.procs")).is_ok_and(|pids| pids.lines().all(is_expected))

@@ -7,9 +7,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::sync::Mutex;
 
-use nix::unistd::{Uid, User};
-
 use super::Process;
+use super::user::Account;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -52,7 +51,7 @@ pub fn of(process: Process) -> Labels {
 fn user_name(uid: u32) -> String {
     static NAMES: Mutex<BTreeMap<u32, String>> = Mutex::new(BTreeMap::new());
     let look_up =
-        || User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name);
+        || Account::of(uid).map_or(uid.to_string(), |account| account.name.to_string_lossy().into());
     NAMES
         .lock()
         .map_or_else(|_| uid.to_string(), |mut names| names.entry(uid).or_insert_with(look_up).clone())
@@ -114,7 +113,7 @@ pub fn from_cgroups(paths: &[String]) -> Labels {
 }
 
 /// A process can forge its environment and not its cgroup, so what the cgroup says stands.
-fn add_variables(labels: &mut Labels, environment: &[u8]) {
+pub fn add_variables(labels: &mut Labels, environment: &[u8]) {
     let value = |name: &str| {
         let mut entries = environment.split(|byte| *byte == 0);
         str::from_utf8(

@@ -5,9 +5,10 @@
 //! nothing. Then it is released, and never stopped again.
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::File;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use nix::sys::ptrace;
@@ -15,6 +16,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 
 use super::limits::Inherited;
+use super::user::Account;
 use super::{InvokingUser, Process};
 use crate::arch;
 use crate::ids::{Address, Pid};
@@ -26,19 +28,33 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn spawn(arguments: &[OsString], inherited: Inherited) -> Result<Self> {
+    /// If there is a `log`, the command is kept from the terminal, and writes there.
+    pub fn spawn(arguments: &[OsString], inherited: Inherited, log: Option<&File>) -> Result<Self> {
         let program = arguments.first().context("the command is empty")?;
         let mut command = Command::new(program);
         command.args(&arguments[1..]);
+        if let Some(log) = log {
+            command
+                .stdin(if io::stdin().is_terminal() { Stdio::null() } else { Stdio::inherit() })
+                .stdout(log.try_clone()?);
+            command.stderr(if io::stderr().is_terminal() {
+                log.try_clone()?.into()
+            } else {
+                Stdio::inherit()
+            });
+        }
         let user = InvokingUser::find();
-        if let Some(account) = user.as_ref().and_then(|user| user.account.as_ref()) {
-            command.env("HOME", &account.dir).env("USER", &account.name).env("LOGNAME", &account.name);
+        let account = user.and_then(|user| Account::of(user.uid.as_raw()));
+        let groups =
+            account.as_ref().and_then(Account::groups).unwrap_or(Vec::from_iter(user.map(|user| user.gid)));
+        if let Some(account) = &account {
+            command.env("HOME", &account.home).env("USER", &account.name).env("LOGNAME", &account.name);
         }
         let prepare = move || {
             inherited.restore()?;
             // While still root, so that a setuid command keeps its rights.
             ptrace::traceme()?;
-            user.as_ref().map_or(Ok(()), InvokingUser::assume)
+            user.map_or(Ok(()), |user| user.assume(&groups))
         };
         // SAFETY: `prepare` makes system calls only, and does not allocate.
         let child = unsafe { command.pre_exec(prepare) }.spawn().map_err(|error| {

@@ -21,6 +21,10 @@ pub fn raise() -> Inherited {
     }))
 }
 
+pub fn open_files() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
+}
+
 impl Inherited {
     pub fn restore(self) -> io::Result<()> {
         for (resource, limits) in RAISED.into_iter().zip(self.0) {
@@ -52,4 +56,11 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0)
     };
+}
+
+/// For a helper that reads what others control. Where memory runs out, it goes before any target.
+pub fn confine(most_bytes: u64) {
+    let _ = setrlimit(Resource::RLIMIT_DATA, most_bytes, most_bytes);
+    let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }

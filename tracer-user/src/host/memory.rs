@@ -151,6 +151,10 @@ fn zero_frames() -> &'static [Range<u64>] {
     FRAMES.get_or_init(|| [Advice::NoHugePage, Advice::HugePage].into_iter().filter_map(find).collect())
 }
 
+pub fn knows_zero_pages() -> bool {
+    !zero_frames().is_empty()
+}
+
 /// The kernel's vDSO as a file. Every 64-bit process has the same one.
 pub fn own_vdso() -> Option<File> {
     let vdso = Process::own().mappings().ok()?.into_iter().find(|mapping| mapping.is_labelled("[vdso]"))?;

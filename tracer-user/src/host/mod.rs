@@ -1,6 +1,7 @@
 //! What the machine and its processes show from outside, and the tracer's own standing there.
 
 pub mod allocator;
+pub mod capabilities;
 mod census;
 mod cgroup;
 mod glibc;
@@ -9,6 +10,7 @@ pub mod labels;
 mod launch;
 pub mod limits;
 pub mod load;
+mod mapped;
 mod maps;
 mod memory;
 mod memory_files;
@@ -23,15 +25,16 @@ use std::path::PathBuf;
 
 pub use census::{CensusTaker, read_contexts};
 pub use launch::Held;
+pub use mapped::map;
 pub use maps::Mapping;
-pub use memory::{Memory, PageBytes, file_of, own_vdso};
+pub use memory::{Memory, PageBytes, file_of, knows_zero_pages, own_vdso};
 pub use memory_files::Whereabouts;
 #[cfg(test)]
 pub use peek::Forged;
 pub use peek::{Fetch, Pages, Peek};
 pub use process::{Fields, Process, with_inode};
-pub use root::{Root, reopening_path};
-pub use user::InvokingUser;
+pub use root::{Root, open_input, reopening_path};
+pub use user::{InvokingUser, refuse_setuid};
 
 pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
@@ -41,4 +44,11 @@ pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {
 pub fn name() -> String {
     let given = std::env::var_os("LEAKBPF_HOST").filter(|name| !name.is_empty());
     given.or_else(|| nix::unistd::gethostname().ok()).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(bytes: &[u8]) {
+    maps::parse(bytes);
+    let paths: Vec<String> = String::from_utf8_lossy(bytes).lines().map(Into::into).collect();
+    labels::add_variables(&mut labels::from_cgroups(&paths), bytes);
 }

@@ -7,11 +7,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::time::ClockId;
 
 use super::maps::{self, Mapping};
 use super::root::{self, Root};
 use crate::ids::{Pid, Span, Tid};
 use crate::ledger::Counters;
+
+/// The unit of the times in `stat`.
+const TICK: Duration = Duration::from_millis(10);
 
 /// A process, reached through a thread that is alive: a main thread that has ended shows no memory.
 #[derive(Clone, Copy)]
@@ -53,6 +57,19 @@ impl Process {
         Some(through(pid))
             .filter(has_memory)
             .or_else(|| through(pid).thread_ids().into_iter().map(|tid| through(Pid(tid.0))).find(has_memory))
+    }
+
+    /// Whether it was there at a time on the monotonic clock. If not, it is a later process with the same pid.
+    pub fn existed_at(&self, monotonic: Duration) -> bool {
+        let now = |clock: ClockId| clock.now().map(Duration::from).unwrap_or_default();
+        let suspended = now(ClockId::CLOCK_BOOTTIME).saturating_sub(now(ClockId::CLOCK_MONOTONIC));
+        // The start is rounded down, and the probes' clock may lag by a little.
+        TICK.mul_f64(self.start_ticks() as f64) <= monotonic + suspended + TICK
+    }
+
+    /// Such as the tracer's helper for names.
+    pub fn is_own_child(&self) -> bool {
+        self.stat_field(4) == Some(std::process::id().into())
     }
 
     /// Whether every thread is past the point at which the probes report an exit.
@@ -165,9 +182,8 @@ impl Process {
     }
 
     pub fn started(&self) -> Option<SystemTime> {
-        const TICKS_PER_SECOND: f64 = 100.0;
-        let since_boot = Duration::from(nix::time::ClockId::CLOCK_BOOTTIME.now().ok()?);
-        let at = Duration::try_from_secs_f64(self.stat_field(22)? as f64 / TICKS_PER_SECOND).ok()?;
+        let since_boot = Duration::from(ClockId::CLOCK_BOOTTIME.now().ok()?);
+        let at = TICK.mul_f64(self.stat_field(22)? as f64);
         SystemTime::now().checked_sub(since_boot.saturating_sub(at))
     }
 

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 
 use crate::ids::Pid;
 
@@ -24,14 +24,27 @@ impl Root {
 
     /// Finds a file without opening it. Symbolic links and `..` cannot lead out of the root.
     pub fn locate(&self, path: &Path) -> io::Result<File> {
+        self.locate_with(path, OFlag::empty())
+    }
+
+    fn locate_with(&self, path: &Path, flags: OFlag) -> io::Result<File> {
         let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
         Ok(openat2(&self.0, path, how)?.into())
     }
 
     pub fn open(&self, path: &Path) -> io::Result<File> {
         open_regular(&self.locate(path)?)
+    }
+
+    /// For a file in a folder that anyone can write to: it must be no link, and be root's or `uid`'s.
+    pub fn open_owned(&self, path: &Path, uid: u32) -> io::Result<File> {
+        let located = self.locate_with(path, OFlag::O_NOFOLLOW)?;
+        match [0, uid].contains(&located.metadata()?.uid()) {
+            true => open_regular(&located),
+            false => Err(io::Error::other("it is another user's")),
+        }
     }
 }
 
@@ -46,6 +59,13 @@ pub fn open_regular(located: &File) -> io::Result<File> {
         return Err(io::Error::other("not a regular file"));
     }
     File::open(reopening_path(located))
+}
+
+/// Opens a file that the user has named. A pipe will do, but one without a writer is not waited for.
+pub fn open_input(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+    Ok(file)
 }
 
 /// A path to an open file, for interfaces that take no descriptor.

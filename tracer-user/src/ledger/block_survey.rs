@@ -28,7 +28,7 @@ impl BlockSurvey {
     }
 
     pub fn of(process: &Process, time: Time) -> Self {
-        let Process { blocks, pages, origins, sampling, .. } = process;
+        let Process { blocks, pages, origins, sampling, filter, .. } = process;
         let periods = Periods::at(process, time);
         let mut tallies = vec![Held::default(); origins.all.len()];
         let mut variances: FxHashMap<OriginId, f64> = FxHashMap::default();
@@ -40,10 +40,12 @@ impl BlockSurvey {
             let weighted =
                 |amount: u64| if weight > 1.0 { (amount as f64 * weight).round() as u64 } else { amount };
             let tally = &mut tallies[block.origin.index()];
-            tally.add_born(weighted(block.size), periods.index(block.born()));
-            tally.resident += weighted(usage.resident);
-            tally.swapped += weighted(usage.swapped);
-            tally.count += weighted(1);
+            tally.count_with(filter.takes(block.size, block.born(), time), |tally| {
+                tally.add_born(weighted(block.size), periods.index(block.born()));
+                tally.resident += weighted(usage.resident);
+                tally.swapped += weighted(usage.swapped);
+                tally.count += weighted(1);
+            });
             heap_bytes += weighted(usage.resident + (chunk - block.size));
             if weight > 1.0 {
                 *variances.entry(block.origin).or_default() +=

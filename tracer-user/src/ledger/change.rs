@@ -52,7 +52,7 @@ pub enum Toucher {
     /// The allocator, in a call that the heap probes did not see.
     Allocator(By),
     /// The allocator, in a call that they report.
-    TracedCall,
+    TracedCall(Tid),
 }
 
 /// Calls that release memory are told in two parts, because another thread can be given the same addresses
@@ -114,6 +114,8 @@ pub enum Change {
         is_write: bool,
         was_mapped: bool,
         toucher: Toucher,
+        /// How many faults it stands for, where they are sampled.
+        weight: u64,
     },
     /// Pages were asked for without faults. The next scan tells which of them came.
     Requested {

@@ -279,7 +279,20 @@ impl Estimator {
         };
         let is_convinced = nets.iter().any(|(stack, net)| is_convincing(stack, net));
         nets.retain(|stack, net| !is_convinced || is_convincing(stack, net));
+        self.shares_of(&nets, is_convinced)
+    }
 
+    /// Every site whose blocks have outlived a window, with intervals from nothing to all. A collector frees in bulk,
+    /// and one window that meets it cancels the survivors of all the others.
+    pub fn guesses(&self) -> Vec<Share> {
+        let net = |(stack, site): (&StackId, &Evidence)| {
+            Some((*stack, Net { bytes: site.sum, count: site.sum / self.mean_size(*stack)?, variance: 0.0 }))
+        };
+        let nets = self.sites.iter().filter_map(net);
+        self.shares_of(&nets.filter(|(_, net)| net.bytes > 0.0).collect(), false)
+    }
+
+    fn shares_of(&self, nets: &BTreeMap<StackId, Net>, is_convinced: bool) -> Vec<Share> {
         let variance = |stack: &StackId, net: &Net| net.variance + self.variance(&self.sites[stack]);
         let total: f64 = nets.values().map(|net| net.bytes).sum();
         let total_variance: f64 = nets.iter().map(|(stack, net)| variance(stack, net)).sum();

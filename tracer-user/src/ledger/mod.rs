@@ -18,6 +18,8 @@ mod block_survey;
 mod blocks;
 mod change;
 mod estimator;
+mod faults;
+mod filter;
 mod origins;
 mod pages;
 mod process;
@@ -27,10 +29,12 @@ mod snapshot;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::collections::BTreeMap;
 
 pub use change::*;
+pub use filter::Filter;
 pub use snapshot::*;
 
 use crate::ids::{ProcessId, Span};
@@ -43,11 +47,16 @@ pub struct Ledger {
     ended: Vec<ProcessSnapshot>,
     replaced: Vec<ProcessId>,
     losses: Losses,
+    filter: Filter,
 }
 
 impl Ledger {
+    pub fn new(filter: Filter) -> Self {
+        Self { filter, ..Self::default() }
+    }
+
     pub fn start(&mut self, id: ProcessId, time: Time, name: String, start: Start) {
-        let process = match start {
+        let mut process = match start {
             Start::Attached => Process::new(id, time, name, false),
             Start::Forked { parent } => match self.processes.get(&parent) {
                 Some(parent) => parent.fork(id, time, name),
@@ -61,6 +70,7 @@ impl Ledger {
                 Process::new(id, time, name, true)
             }
         };
+        process.filter = self.filter;
         self.processes.insert(id, process);
     }
 

@@ -6,15 +6,17 @@ use rustc_hash::FxHashMap;
 use super::account::Books;
 use super::block_survey::BlockSurvey;
 use super::blocks::{Block, Blocks};
+use super::faults::Faults;
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use super::pages::{COPIED, NEW, Page, Pages};
 use super::regions::{Owner, Region, Regions};
 use super::sampling::Sampling;
 use super::survey::Survey;
+use super::threads::Threads;
 use super::{
-    Arena, Backing, By, Census, Change, Context, Cost, Counters, Ending, HeapProbes, Mapper, MemoryFile,
-    PageSet, ProcessSnapshot, Time, Toucher,
+    Arena, Backing, By, Census, Change, Context, Cost, Counters, Ending, Filter, HeapProbes, Mapper,
+    MemoryFile, PageSet, ProcessSnapshot, Time, Toucher,
 };
 use crate::ids::{Address, PAGE_SIZE, ProcessId, Span, Tid, length};
 
@@ -23,7 +25,7 @@ pub struct Process {
     name: String,
     pub started: Time,
     pub heap_probes: HeapProbes,
-    thread_names: FxHashMap<Tid, String>,
+    threads: Threads,
     pub origins: Origins,
     pub regions: Regions,
     pub blocks: Blocks,
@@ -31,6 +33,8 @@ pub struct Process {
     /// Present under a budget.
     pub sampling: Option<Sampling>,
     pub cost: Cost,
+    pub filter: Filter,
+    faults: Faults,
     pub files: Vec<MemoryFile>,
     pub reachable_pages: Option<PageSet>,
     /// A reading that no snapshot has used yet.
@@ -62,13 +66,15 @@ impl Process {
             name,
             started,
             heap_probes: HeapProbes::Off,
-            thread_names: FxHashMap::default(),
+            threads: Threads::default(),
             origins: Origins::default(),
             regions: Regions::default(),
             blocks: Blocks::new(),
             pages,
             sampling: None,
             cost: Cost::default(),
+            filter: Filter::default(),
+            faults: Faults::default(),
             files: Vec::new(),
             reachable_pages: None,
             arenas: None,
@@ -123,11 +129,12 @@ impl Process {
             Change::Remapped { to, mapper, keeps_source, tid } => {
                 self.remap(time, to, mapper, keeps_source, tid)
             }
-            Change::Faulted { address, is_write, was_mapped, toucher } => {
+            Change::Faulted { address, is_write, was_mapped, toucher, weight } => {
+                self.faults.count(toucher, weight);
                 self.fault(address, is_write, was_mapped, toucher)
             }
             Change::Requested { span, by } => {
-                let origin = self.origins.id(by);
+                let origin = self.origins.id(self.threads.booked(by));
                 self.pages.bequeath(&span, Some(origin));
                 self.touched_bytes += length(&span);
             }
@@ -137,7 +144,7 @@ impl Process {
                 if tid.0 == self.id.pid.0 {
                     self.name.clone_from(&name);
                 }
-                self.thread_names.insert(tid, name);
+                self.threads.rename(tid, name);
             }
             Change::HeapProbes(state) => self.heap_probes = state,
             Change::WindowOpened => self.sampling.get_or_insert_default().open(time),
@@ -146,7 +153,7 @@ impl Process {
                 if let Some(sampling) =
                     self.sampling.as_mut().filter(|_| matches!(self.heap_probes, HeapProbes::On { .. }))
                 {
-                    let origin = by.map(|by| self.origins.count_allocation(by));
+                    let origin = by.map(|by| self.origins.count_allocation(self.threads.booked(by)));
                     sampling.map_block(
                         span,
                         origin.map(|origin| move |size| Block::new(size, origin, time)),
@@ -160,6 +167,8 @@ impl Process {
     }
 
     fn allocate(&mut self, time: Time, address: Address, size: u64, by: By) {
+        self.faults.end_call(by);
+        let by = self.threads.booked(by);
         if let Some(sampling) = &mut self.sampling
             && !sampling.claim_mapping(address, &mut self.blocks)
         {
@@ -189,7 +198,11 @@ impl Process {
         match mapper {
             Mapper::Caller(by) => {
                 self.mappings_made += 1;
-                Owner::Caller { origin: self.origins.id(by), serial: self.mappings_made, born }
+                Owner::Caller {
+                    origin: self.origins.id(self.threads.booked(by)),
+                    serial: self.mappings_made,
+                    born,
+                }
             }
             Mapper::Allocator => Owner::Allocator,
             Mapper::Pool => Owner::Pool,
@@ -265,8 +278,8 @@ impl Process {
         let is_sampled_heap = region.owner == Owner::Allocator && flags & NEW != 0 && self.samples_heap();
         let origin = match toucher {
             Toucher::Program(_) if is_sampled_heap => before.origin,
-            Toucher::Program(by) | Toucher::Allocator(by) => Some(self.origins.id(by)),
-            Toucher::TracedCall => None,
+            Toucher::Program(by) | Toucher::Allocator(by) => Some(self.origins.id(self.threads.booked(by))),
+            Toucher::TracedCall(_) => None,
         };
         if let (Toucher::Allocator(_), Some(origin), true) = (toucher, origin, is_sampled_heap) {
             self.pages.reserve_below(address, span.start, origin);
@@ -342,7 +355,7 @@ impl Process {
         {
             let growth = self.books.heap_growth(&totals) - account.growth.heap_free_bytes;
             let unplaced = growth - (totals.traced + totals.in_older_blocks) as i64;
-            let sure = sampling.divide(unplaced, &totals.extensions, &mut sites);
+            let sure = sampling.divide(unplaced, &totals.extensions, &self.filter, &mut sites);
             if account.free_heap.is_none() {
                 let live = (sure as i64).min(account.growth.unexplained_bytes).max(0);
                 account.growth.heap_live_bytes += live;
@@ -353,8 +366,10 @@ impl Process {
         self.arenas = None;
         self.touched_bytes = 0;
         let tids = sites.iter().flat_map(|site| &site.held.threads).map(|(tid, _)| *tid);
+        let faults = self.faults.list();
+        let tids = tids.chain(faults.iter().filter_map(|((_, tid), _)| *tid));
         let threads =
-            tids.map(|tid| (tid, self.thread_names.get(&tid).unwrap_or(&self.name).clone())).collect();
+            tids.map(|tid| (tid, self.threads.name(tid).unwrap_or(&self.name).to_owned())).collect();
         ProcessSnapshot {
             id: self.id,
             name: self.name.clone(),
@@ -367,6 +382,7 @@ impl Process {
             context: self.context.clone(),
             threads,
             sites,
+            faults,
         }
     }
 

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::blocks::{Block, Blocks};
 use super::estimator::Estimator;
-use super::{Arena, By, Held, Interval, Memory, SiteId, SiteSnapshot, Time};
+use super::{Arena, By, Filter, Held, Interval, Memory, SiteId, SiteSnapshot, Time};
 use crate::ids::{Address, Span, StackId, Tid};
 
 /// How far the census's figure for the live heap may be off: it counts whole pages, and cached chunks as used.
@@ -100,6 +100,7 @@ impl Sampling {
         &mut self,
         growth: i64,
         extensions: &FxHashMap<By, u64>,
+        filter: &Filter,
         sites: &mut Vec<SiteSnapshot>,
     ) -> u64 {
         self.lowest_growth = self.lowest_growth.min(growth);
@@ -121,7 +122,10 @@ impl Sampling {
         let (scale, rest) = ((pool / extended.max(1.0)).min(1.0), (pool - extended).max(0.0));
 
         let mut parts: BTreeMap<StackId, Held> = BTreeMap::new();
-        let mut add = |stack, held: Held| {
+        let mut add = |stack, mut held: Held| {
+            if held.retained.checked_div(held.count).is_some_and(|mean| !filter.takes_size(mean)) {
+                held.leave_out_all();
+            }
             if held.retained > 0 {
                 parts.entry(stack).or_default().add(&held);
             }
@@ -137,6 +141,7 @@ impl Sampling {
                 ),
             );
         }
+        let shares = if shares.is_empty() { self.estimator.guesses() } else { shares };
         for share in &shares {
             let bytes = [
                 share.value * rest,

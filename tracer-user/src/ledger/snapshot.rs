@@ -45,6 +45,8 @@ pub struct Losses {
     pub table_full: u64,
     /// The kernel skipped a probe because it was already running on that CPU.
     pub skipped_probes: u64,
+    /// Heap probes ended with the thread that they were tied to, and were missing until the next round.
+    pub probe_gaps: u64,
 }
 
 impl Losses {
@@ -55,6 +57,7 @@ impl Losses {
         self.process_events += other.process_events;
         self.table_full += other.table_full;
         self.skipped_probes += other.skipped_probes;
+        self.probe_gaps += other.probe_gaps;
     }
 
     pub fn total(&self) -> u64 {
@@ -63,7 +66,7 @@ impl Losses {
 
     /// The losses that can make freed memory look retained.
     pub fn maybe_releases(&self) -> u64 {
-        self.releases + self.table_full + self.skipped_probes
+        self.releases + self.table_full + self.skipped_probes + self.probe_gaps
     }
 }
 
@@ -82,7 +85,12 @@ pub struct ProcessSnapshot {
     /// The names of the threads that hold memory.
     pub threads: BTreeMap<Tid, String>,
     pub sites: Vec<SiteSnapshot>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub faults: Vec<FaultCount>,
 }
+
+/// How many page faults a stack has taken in one thread, or in the rest of them.
+pub type FaultCount = ((StackId, Option<Tid>), u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -166,6 +174,19 @@ pub struct Breakdown {
     pub unexplained_bytes: i64,
 }
 
+impl Breakdown {
+    pub fn parts(&self) -> [i64; 6] {
+        [
+            self.heap_live_bytes,
+            self.heap_free_bytes,
+            self.anon_mapping_bytes,
+            self.file_bytes,
+            self.shmem_bytes,
+            self.unexplained_bytes,
+        ]
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Account {
@@ -218,7 +239,6 @@ pub struct Context {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct RuntimeInfo {
     pub name: String,
     pub version: String,
@@ -247,7 +267,6 @@ pub struct Reachable {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Growth {
     pub name: String,
     pub growth_bytes: u64,
@@ -255,7 +274,6 @@ pub struct Growth {
 
 /// The objects of one class that own native memory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct WrapperCounts {
     pub class: String,
     /// How many more are reachable than at the first reading.
@@ -298,6 +316,12 @@ pub enum Memory {
     CopiedPages,
     /// First touches in a runtime's pool of objects.
     PoolPages,
+}
+
+impl Memory {
+    pub fn is_pages(self) -> bool {
+        !matches!(self, Self::Blocks | Self::Mappings | Self::SharedFiles)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -346,6 +370,9 @@ pub struct Held {
     /// For mappings, the stack that first touched the most pages.
     #[serde(skip_serializing_if = "is_default")]
     pub touched_by: Option<StackId>,
+    /// The part of all this that the trace's filter does not take.
+    #[serde(skip_serializing_if = "is_default")]
+    pub left_out: Option<Box<Held>>,
 }
 
 /// How far below and above an estimate the truth may lie, with 95% confidence.
@@ -380,6 +407,7 @@ impl Held {
         other.reachable.into_iter().for_each(|bytes| *self.reachable.get_or_insert(0) += bytes);
         other.interval.into_iter().for_each(|interval| self.widen(interval));
         self.threads.extend(&other.threads);
+        other.left_out.iter().for_each(|part| self.left_out.get_or_insert_default().add(part));
         self.touched_by = self.touched_by.or(other.touched_by);
         self.births.period_ms = self.births.period_ms.max(other.births.period_ms);
         self.births.bytes.resize(self.births.bytes.len().max(other.births.bytes.len()), 0);

@@ -42,6 +42,7 @@ pub struct Survey {
 
 struct Surveyor<'a> {
     process: &'a Process,
+    time: Time,
     periods: Periods,
     /// What each thread holds at each site.
     tallies: FxHashMap<(Memory, By), Held>,
@@ -60,6 +61,7 @@ impl Survey {
     pub fn of(process: &Process, blocks: &BlockSurvey, time: Time) -> Self {
         let mut surveyor = Surveyor {
             process,
+            time,
             periods: Periods::at(process, time),
             tallies: blocks.tallies.iter().map(|(by, held)| ((Memory::Blocks, *by), held.clone())).collect(),
             touches: FxHashMap::default(),
@@ -108,7 +110,11 @@ impl Surveyor<'_> {
     }
 
     fn region(&mut self, span: &Span, region: Region) {
-        let Process { blocks, pages, .. } = self.process;
+        let Process { blocks, pages, filter, .. } = self.process;
+        let is_taken = match region.owner {
+            Owner::Caller { born, .. } => filter.takes(length(span), born, self.time),
+            _ => true,
+        };
         for with_blocks in blocks.pages.overlapping(span) {
             for (_, page) in pages.within(intersection(with_blocks, span)) {
                 self.count_page(page, region, region.is_heap() || page.has(NEW));
@@ -117,13 +123,14 @@ impl Surveyor<'_> {
         for part in blocks.pages.gaps(span) {
             if let Owner::Caller { origin, serial, born } = region.owner {
                 let (period, is_first_part) = (self.periods.index(born), self.mappings_seen.insert(serial));
-                let tally = self.tally(Memory::Mappings, origin);
-                tally.add_born(length(&part), period);
-                tally.count += u64::from(is_first_part);
+                self.tally(Memory::Mappings, origin).count_with(is_taken, |tally| {
+                    tally.add_born(length(&part), period);
+                    tally.count += u64::from(is_first_part);
+                });
             }
             for (address, page) in pages.within(part) {
                 self.count_page(page, region, region.is_heap());
-                self.attribute_page(address, page, region);
+                self.attribute_page(address, page, region, is_taken);
             }
         }
     }
@@ -138,10 +145,10 @@ impl Surveyor<'_> {
         }
     }
 
-    fn attribute_page(&mut self, address: Address, page: Page, region: Region) {
+    fn attribute_page(&mut self, address: Address, page: Page, region: Region, is_taken: bool) {
         let origins = &self.process.origins;
         if let Owner::Caller { origin, .. } = region.owner {
-            self.tally(Memory::Mappings, origin).add_page(page, region);
+            self.tally(Memory::Mappings, origin).count_with(is_taken, |tally| tally.add_page(page, region));
             if let Some(toucher) = page.origin {
                 *self.touches.entry((origins.by(origin).stack, origins.by(toucher).stack)).or_default() += 1;
             }
@@ -212,10 +219,12 @@ impl Surveyor<'_> {
             self.totals.in_files += unmapped;
             if let Some((born, by)) = file.created.filter(|_| unmapped > 0) {
                 let period = self.periods.index(born);
-                let tally = self.tallies.entry((Memory::SharedFiles, by)).or_default();
-                tally.add_born(unmapped, period);
-                tally.resident += unmapped;
-                tally.count += 1;
+                let is_taken = self.process.filter.takes(file.bytes, born, self.time);
+                self.tallies.entry((Memory::SharedFiles, by)).or_default().count_with(is_taken, |tally| {
+                    tally.add_born(unmapped, period);
+                    tally.resident += unmapped;
+                    tally.count += 1;
+                });
             } else {
                 self.totals.in_older_files += unmapped;
             }
@@ -257,6 +266,10 @@ impl Surveyor<'_> {
             let held = sites.entry(SiteId { memory, stack }).or_default();
             held.add(tally);
             held.threads.push((tid, tally.retained));
+            if let (Some(all), Some(own)) = (&mut held.left_out, &tally.left_out) {
+                all.threads.push((tid, own.retained));
+                all.threads.sort_unstable();
+            }
             held.births.period_ms = if held.births.bytes.is_empty() { 0 } else { self.periods.length_ms };
         }
         for origin in &self.process.origins.all {
@@ -271,7 +284,12 @@ impl Surveyor<'_> {
                 .entry(SiteId { memory: Memory::Mappings, stack })
                 .and_modify(|held| held.touched_by = Some(toucher));
         }
-        sites.values_mut().for_each(|held| held.threads.sort_unstable());
+        for (id, held) in &mut sites {
+            held.threads.sort_unstable();
+            if id.memory.is_pages() && !self.process.filter.takes_size(PAGE_SIZE) {
+                held.leave_out_all();
+            }
+        }
         sites.into_iter().map(|(id, held)| SiteSnapshot { id, held }).collect()
     }
 }

@@ -66,7 +66,7 @@ fn map(span: Span, by: By) -> Change {
 }
 
 fn write(address: Address, by: By) -> Change {
-    Change::Faulted { address, is_write: true, was_mapped: false, toucher: Toucher::Program(by) }
+    Change::Faulted { address, is_write: true, was_mapped: false, weight: 1, toucher: Toucher::Program(by) }
 }
 
 #[derive(Clone, Debug)]
@@ -192,6 +192,7 @@ impl Model {
                     address: pages(page, 1).start + 123,
                     is_write,
                     was_mapped,
+                    weight: 1,
                     toucher: Toucher::Program(by),
                 }]
             }
@@ -315,10 +316,40 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
         address: pages(0, 1).start,
         is_write: true,
         was_mapped: true,
+        weight: 1,
         toucher: Toucher::Program(by(2, 5)),
     };
     subject.0.apply(child, Time(1), copy);
     let child = subject.0.snapshot(Time(2), true).processes.remove(1);
     assert_eq!((child.account.copied_on_write, child.account.start.anonymous), (PAGE_SIZE, 2 * PAGE_SIZE));
     assert_eq!(child.sites[0].id, SiteId { memory: Memory::CopiedPages, stack: StackId(5) });
+}
+
+#[test]
+fn threads_without_end_are_booked_together_and_no_byte_is_lost() {
+    let mut subject = Subject::new();
+    for tid in 1..=10_000 {
+        subject.apply([
+            Change::ThreadNamed { tid: Tid(tid), name: "worker".into() },
+            Change::Allocated { address: slot(tid.into()), size: 10, by: by(tid, 1) },
+        ]);
+    }
+    let (holdings, names) = (subject.holdings(), subject.snapshot().threads);
+    assert_eq!((holdings.len(), holdings.values().sum::<u64>()), (8193, 100_000));
+    assert_eq!(names[&Tid(0)], "later threads");
+}
+
+#[test]
+fn a_filter_narrows_a_site_to_the_blocks_and_threads_that_it_takes() {
+    let mut ledger = Ledger::new(Filter { older_ms: Some(1000), min_bytes: Some(100), max_bytes: Some(200) });
+    ledger.start(ID, Time(0), "app".into(), Start::Executed { replacing: None });
+    for (index, (born, size, tid)) in
+        (0..).zip([(0, 99, 1), (0, 100, 1), (0, 200, 2), (0, 201, 3), (4500, 150, 2)])
+    {
+        ledger.apply(ID, Time(born), Change::Allocated { address: slot(index), size, by: by(tid, 1) });
+    }
+    let mut held = ledger.snapshot(Time(5000), true).processes.remove(0).sites.remove(0).held;
+    assert_eq!((held.retained, held.count), (750, 5));
+    held.apply_filter();
+    assert_eq!((held.retained, held.count, held.threads), (300, 2, vec![(Tid(1), 100), (Tid(2), 200)]));
 }

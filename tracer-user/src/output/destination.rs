@@ -1,20 +1,22 @@
 //! Where reports go, and in which formats.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Format, Style, file};
-use crate::analysis::Report;
+use super::text::paint;
+use super::{Document, Format, Style, Weight, file};
 
-const EXTENSIONS: [(&str, Format); 8] = [
+const EXTENSIONS: [(&str, Format); 10] = [
     ("txt", Format::Text),
     ("log", Format::Text),
     ("json", Format::Json),
     ("folded", Format::Folded),
     ("collapsed", Format::Folded),
     ("svg", Format::Svg),
+    ("html", Format::Html),
+    ("htm", Format::Html),
     ("pprof", Format::Pprof),
     ("pb.gz", Format::Pprof),
 ];
@@ -38,13 +40,25 @@ impl Destinations {
             let by_extension =
                 EXTENSIONS.iter().find(|(known, _)| name.ends_with(&format!(".{known}"))).map(|row| row.1);
             let format = by_extension.or(format).or(file::is_stream(path).then_some(Format::Text)).ok_or_else(|| {
-                format!("cannot tell the format of {}; end it in .txt, .json, .folded, .svg or .pb.gz, or add --format", path.display())
+                format!("cannot tell the format of {}; end it in .txt, .json, .html, .svg, .folded or .pb.gz, or add --format", path.display())
             })?;
             files.push((path.clone(), format));
         }
         let is_asked_for = paths.iter().any(|path| is_standard_output(path));
         let unplaced = format.filter(|format| is_asked_for || files.iter().all(|(_, taken)| taken != format));
+        if unplaced == Some(Format::Pprof) && io::stdout().is_terminal() {
+            return Err("pprof is not for a terminal; add -o heap.pb.gz".into());
+        }
         Ok(Self { files, standard_output: unplaced.unwrap_or(Format::Text), style })
+    }
+
+    pub fn has(&self, format: Format) -> bool {
+        self.standard_output == format || self.files.iter().any(|(_, taken)| *taken == format)
+    }
+
+    /// Whether a format shows series or faults.
+    pub fn needs_detail(&self) -> bool {
+        self.has(Format::Html) || self.has(Format::Pprof) || self.style.weight == Weight::Faults
     }
 
     pub fn check(&self) -> Result<()> {
@@ -55,22 +69,20 @@ impl Destinations {
 
     /// Tries every destination, and gives the errors. An interim report is left out where it would spoil the
     /// final one.
-    pub fn write(&self, report: &Report, is_final: bool) -> Vec<anyhow::Error> {
+    pub fn write(&self, report: &dyn Document, is_final: bool) -> Vec<anyhow::Error> {
         let mut errors = Vec::new();
         if is_final || matches!(self.standard_output, Format::Text | Format::Json) {
-            let mut out = BufWriter::new(io::stdout().lock());
             let gap: &[u8] = if !is_final && self.standard_output == Format::Text { b"\n" } else { b"" };
-            let written =
-                self.standard_output.write(report, self.style, &mut out).and_then(|()| out.write_all(gap));
-            // A reader that has seen enough, such as `head`, is no failure.
-            let failure = written
-                .and_then(|()| out.flush())
-                .err()
-                .filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
-            errors.extend(failure.map(|error| file::cannot_write(Path::new("the standard output"), &error)));
+            let style = Style { has_colour: paint::is_wanted(), ..self.style };
+            errors.extend(
+                file::print(|to| {
+                    report.write(self.standard_output, style, to).and_then(|()| to.write_all(gap))
+                })
+                .err(),
+            );
         }
         for (path, format) in self.files.iter().filter(|(path, _)| is_final || !file::is_stream(path)) {
-            match file::replace(path, |to| format.write(report, self.style, to)) {
+            match file::replace(path, |to| report.write(*format, self.style, to)) {
                 Ok(_) if is_final => log::info!("wrote {}", path.display()),
                 Ok(_) => {}
                 Err(error) => errors.push(file::cannot_write(path, &error)),

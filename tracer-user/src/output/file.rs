@@ -1,14 +1,16 @@
-//! Writes a file whole or not at all.
+//! Writes a file whole or not at all, for its owner alone, and never through what another user has planted.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::{FileTypeExt, fchown};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
+use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Error, anyhow};
+use anyhow::{Error, Result, anyhow};
 use tempfile::NamedTempFile;
 
-use crate::host::InvokingUser;
+use crate::host::{InvokingUser, reopening_path};
+
+const MAX_LINKS: u32 = 40;
 
 /// Puts the host's name for `%h`, `pid` for `%p`, and `%` for `%%`.
 pub fn expand(path: &Path, pid: u32) -> PathBuf {
@@ -29,27 +31,70 @@ pub fn expand(path: &Path, pid: u32) -> PathBuf {
     crate::host::path_from_bytes(&expanded)
 }
 
-/// A device or a pipe, which can only be written in place.
-pub fn is_stream(path: &Path) -> bool {
-    let kind = path.symlink_metadata().map(|about| about.file_type());
-    path.starts_with("/dev/fd")
-        || path == Path::new("/dev/stderr")
-        || kind.is_ok_and(|kind| kind.is_char_device() || kind.is_fifo())
+/// One of the tracer's own descriptors.
+fn is_descriptor(path: &Path) -> bool {
+    path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd") || path == Path::new("/dev/stderr")
 }
 
-/// A new file beside `path`, which only its owner can read. Under sudo, that is the invoking user.
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(io::Error::from_raw_os_error(libc::EISDIR));
+fn is_device_or_pipe(about: &Metadata) -> bool {
+    about.file_type().is_char_device() || about.file_type().is_fifo()
+}
+
+/// It can only be written in place.
+pub fn is_stream(path: &Path) -> bool {
+    is_descriptor(path) || path.symlink_metadata().is_ok_and(|about| is_device_or_pipe(&about))
+}
+
+fn check_owner(about: &Metadata, what: &str) -> io::Result<()> {
+    let owners =
+        [Some(0), Some(nix::unistd::geteuid().as_raw()), InvokingUser::find().map(|user| user.uid.as_raw())];
+    match owners.contains(&Some(about.uid())) {
+        true => Ok(()),
+        false => Err(io::Error::other(format!("it leads through another user's {what}"))),
     }
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // The name is tried here, so that one that is too long fails before the trace and not after it.
-    if let Err(error) = path.symlink_metadata()
-        && error.kind() != io::ErrorKind::NotFound
-    {
-        return Err(error);
+}
+
+/// Whatever is at `name` in `folder`, not opened and not followed.
+fn locate(folder: &File, name: impl AsRef<Path>) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_PATH | libc::O_NOFOLLOW)
+        .open(reopening_path(folder).join(name))
+}
+
+/// Takes a path one step at a time, holding each, so that no link can be swapped in after its check.
+fn walk(mut at: File, path: &Path, links: &mut u32) -> io::Result<File> {
+    for step in path.components().filter(|step| *step != Component::CurDir) {
+        let next = locate(&at, step)?;
+        let about = next.metadata()?;
+        at = if about.is_symlink() {
+            check_owner(&about, "symbolic link")?;
+            *links = links.checked_sub(1).ok_or(io::Error::from_raw_os_error(libc::ELOOP))?;
+            walk(at, Path::new(&nix::fcntl::readlinkat(&next, "")?), links)?
+        } else {
+            next
+        };
     }
-    let file = tempfile::Builder::new().prefix(".leakbpf-").tempfile_in(directory)?;
+    Ok(at)
+}
+
+/// The folder of `path`, and its name there.
+fn place(path: &Path) -> io::Result<(File, &Path)> {
+    let name =
+        path.file_name().filter(|_| !path.is_dir() && !path.as_os_str().as_encoded_bytes().ends_with(b"/"));
+    let name = name.ok_or(io::Error::from_raw_os_error(libc::EISDIR))?;
+    let start = File::options().read(true).custom_flags(libc::O_PATH).open(if path.is_absolute() {
+        "/"
+    } else {
+        "."
+    })?;
+    Ok((walk(start, path.parent().unwrap_or(Path::new("")), &mut { MAX_LINKS })?, Path::new(name)))
+}
+
+/// A new file that only its owner can read. Under sudo, that is the invoking user.
+fn new_file(builder: &tempfile::Builder, folder: &Path) -> io::Result<NamedTempFile> {
+    // The library's error has a path that means nothing to the user.
+    let file = builder.tempfile_in(folder).map_err(|error| io::Error::from(error.kind()))?;
     if let Some(user) = InvokingUser::find() {
         // Some file systems have no owners.
         let _ = fchown(&file, Some(user.uid.as_raw()), Some(user.gid.as_raw()));
@@ -57,25 +102,65 @@ fn draft(path: &Path) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
+fn draft(folder: &File) -> io::Result<NamedTempFile> {
+    new_file(tempfile::Builder::new().prefix(".leakbpf-"), &reopening_path(folder))
+}
+
+/// A file for something that has no better place.
+pub fn temporary(ending: &str) -> Result<NamedTempFile> {
+    let folder = std::env::temp_dir();
+    new_file(tempfile::Builder::new().prefix("leakbpf-").suffix(ending), &folder)
+        .map_err(|error| cannot_write(&folder, &error))
+}
+
+/// The device or pipe at `name`, if that is what it is.
+fn stream(folder: &File, name: &Path) -> io::Result<Option<File>> {
+    match locate(folder, name) {
+        Ok(found) if is_device_or_pipe(&found.metadata()?) => {
+            check_owner(&found.metadata()?, "pipe").map(|()| Some(found))
+        }
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(None),
+    }
+}
+
 /// Fails now if `replace` is bound to fail later.
 pub fn check(path: &Path) -> io::Result<()> {
-    if is_stream(path) { Ok(()) } else { draft(path)?.write_all(b"\n") }
+    if is_descriptor(path) {
+        return Ok(());
+    }
+    let (folder, name) = place(path)?;
+    if stream(&folder, name)?.is_some() { Ok(()) } else { draft(&folder)?.as_file().write_all(b"\n") }
 }
 
 /// Gives the finished file, open at its end. A symbolic link at `path` is replaced, not followed.
 pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<File> {
-    let fill = |file: &File| {
+    let fill = |file: File| {
         let mut buffered = BufWriter::new(file);
-        write(&mut buffered).and_then(|()| buffered.flush())
+        write(&mut buffered)?;
+        buffered.into_inner().map_err(io::IntoInnerError::into_error)
     };
-    if is_stream(path) {
-        let file = File::options().write(true).open(path)?;
-        return fill(&file).map(|()| file);
+    if is_descriptor(path) {
+        return fill(File::options().append(true).open(path)?);
     }
-    let draft = draft(path)?;
-    fill(draft.as_file())?;
-    draft.as_file().sync_data()?;
-    Ok(draft.persist(path)?)
+    let (folder, name) = place(path)?;
+    if let Some(stream) = stream(&folder, name)? {
+        return fill(File::options().write(true).open(reopening_path(&stream))?);
+    }
+    let draft = draft(&folder)?;
+    fill(draft.as_file().try_clone()?)?.sync_data()?;
+    Ok(draft.persist(reopening_path(&folder).join(name))?)
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(cannot_write(Path::new("the standard output"), &error))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> Error {
@@ -87,6 +172,7 @@ pub fn cannot_write(path: &Path, error: &io::Error) -> Error {
             "free some space, or choose another disk"
         }
         io::ErrorKind::IsADirectory => "name a file",
+        io::ErrorKind::Other => "give a path without it",
         _ => "choose a path that you can write to",
     };
     anyhow!("cannot write {}: {}; {remedy}", path.display(), crate::os_reason(error))

@@ -7,9 +7,16 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::printable;
+use super::{Weight, printable, shares};
 use crate::analysis::Report;
 use crate::stacks::Frame;
+
+const TYPES: [(&str, &str, Weight); 4] = [
+    ("inuse_objects", "count", Weight::Count),
+    ("inuse_space", "bytes", Weight::Retained),
+    ("resident_space", "bytes", Weight::Resident),
+    ("page_faults", "count", Weight::Faults),
+];
 
 /// Names are positions in `strings`, and ids count from one.
 #[derive(Message)]
@@ -117,10 +124,10 @@ impl<'a> Builder<'a> {
 }
 
 pub fn write(report: &Report, to: &mut dyn Write) -> io::Result<()> {
-    let unknown = Frame { function: "[cut]".into(), ..Frame::default() };
+    let unknown = Frame { function: shares::CUT.into(), ..Frame::default() };
     let mut builder = Builder::default();
     builder.string("");
-    for (name, unit) in [("inuse_objects", "count"), ("inuse_space", "bytes"), ("resident_space", "bytes")] {
+    for (name, unit, _) in TYPES {
         let sample_type = ValueType { name: builder.string(name), unit: builder.string(unit) };
         builder.profile.sample_types.push(sample_type);
     }
@@ -131,15 +138,15 @@ pub fn write(report: &Report, to: &mut dyn Write) -> io::Result<()> {
         let own = [("host", &process.host), ("pid", &pid), ("comm", &process.comm)];
         let labels =
             || own.into_iter().chain(process.labels.iter().map(|(name, value)| (name.as_str(), value)));
-        for site in &process.sites {
-            let frames = site.stack.iter().map(|frame| &**frame).chain(site.truncated.then_some(&unknown));
+        for share in shares::of(process) {
+            let frames = share.stack.iter().map(|frame| &**frame).chain(share.is_cut.then_some(&unknown));
+            let thread = Label { key: builder.string("thread"), value: builder.string(&share.thread_name()) };
             let sample = Sample {
                 locations: frames.map(|frame| builder.location(frame)).collect(),
-                values: [site.count, site.retained_bytes, site.resident_bytes]
-                    .map(|value| value as i64)
-                    .into(),
+                values: TYPES.map(|(.., weight)| share.amount(weight) as i64).into(),
                 labels: labels()
                     .map(|(key, value)| Label { key: builder.string(key), value: builder.string(value) })
+                    .chain([thread])
                     .collect(),
             };
             builder.profile.samples.push(sample);

@@ -6,7 +6,7 @@ use crate::ids::StackId;
 fn render(trace: &Trace, format: Format) -> String {
     let mut bytes = Vec::new();
     let report = analysis::report(trace, &Suppressions::default());
-    format.write(&report, Style { top: 10, weight: Weight::Retained }, &mut bytes).unwrap();
+    report.write(format, Style::default(), &mut bytes).unwrap();
     String::from_utf8(bytes).unwrap()
 }
 

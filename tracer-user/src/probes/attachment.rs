@@ -1,25 +1,26 @@
 //! Takes heap probes off, quickly and without making anyone wait.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use crate::ids::Pid;
+use crate::lock;
 
 /// Dropping it detaches, and then blocks for about a tenth of a second.
 pub type Link = Box<dyn Send>;
 
 /// The probes on one allocator in one process. They stay until this is dropped or their tripwire is pulled.
-pub struct Attachment(Arc<Mutex<Links>>);
+pub struct Attachment {
+    links: Arc<Mutex<Links>>,
+    /// The thread with which they silently stop, if there is one.
+    pub tied_to: Option<Pid>,
+}
 
 struct Links {
     /// Each group is closed in its order by a thread of its own.
     groups: Vec<Vec<Link>>,
     /// The registry waits until no such sender is left.
     alive: mpsc::Sender<()>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 impl Links {
@@ -67,12 +68,12 @@ impl Registry {
         Self { tripwires: Tripwires::default(), alive: Some(alive), all_closed }
     }
 
-    pub fn adopt(&self, pid: Pid, groups: Vec<Vec<Link>>) -> Attachment {
+    pub fn adopt(&self, pid: Pid, tied_to: Option<Pid>, groups: Vec<Vec<Link>>) -> Attachment {
         let alive = self.alive.clone().expect("the sender is there until the drop");
-        let attachment = Attachment(Arc::new(Mutex::new(Links { groups, alive })));
+        let attachment = Attachment { links: Arc::new(Mutex::new(Links { groups, alive })), tied_to };
         let mut wires = lock(&self.tripwires.0);
         wires.retain(|_, attachments| attachments.iter().any(|links| links.strong_count() > 0));
-        wires.entry(pid).or_default().push(Arc::downgrade(&attachment.0));
+        wires.entry(pid).or_default().push(Arc::downgrade(&attachment.links));
         attachment
     }
 }

@@ -17,11 +17,12 @@ use tracer_ebpf::unwind::{Rule, rule_key};
 use super::attachment::Link;
 use super::prices::{self, Prices};
 use super::uprobes::Uprobes;
-use super::{Attachment, Drain, offsets, return_probe_safety, sys};
+use super::{Attachment, Drain, offsets, sys};
 use crate::host::Process;
 use crate::host::allocator::EntryPoint;
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::Losses;
+use crate::random;
 
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
 
@@ -53,8 +54,8 @@ pub struct Loaded {
     /// Empty while the tracepoints are off.
     links: Vec<Link>,
     /// Before `uprobes`, which waits for it to be dropped.
-    own_probe: Option<Attachment>,
-    uprobes: Option<Uprobes>,
+    pub(super) own_probe: Option<Attachment>,
+    pub(super) uprobes: Option<Uprobes>,
     pub(super) prices: Prices,
     gates: HashMap<MapData, u32, Bits<Gate>>,
     meters: HashMap<MapData, u32, Bits<Meter>>,
@@ -205,8 +206,13 @@ impl Loaded {
             self.observe("translate_pid", "sched_process_wait", || _ = waitid(Id::Pid(pid.into()), flags))?;
         ensure!(key.global_pid != 0, "it has already ended; choose a running process");
 
-        let target =
-            Target { pid: pid.0, image, lineage: image, layout: random(), ..bytemuck::Zeroable::zeroed() };
+        let target = Target {
+            pid: pid.0,
+            image,
+            lineage: image,
+            layout: random::word(),
+            ..bytemuck::Zeroable::zeroed()
+        };
 
         // It may be there already, as the new child of another target.
         let _ = self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into());
@@ -249,10 +255,6 @@ impl Loaded {
 
     /// Puts probes on an allocator, for one process only. They stay until the attachment is dropped.
     pub fn attach(&mut self, process: Process, file: &Path, points: &[EntryPoint]) -> Result<Attachment> {
-        ensure!(
-            !process.has_seccomp_filter() || return_probe_safety::passes_seccomp(),
-            "it has a seccomp filter, which on this kernel could kill it for a return probe"
-        );
         let uprobes = self.uprobes.as_mut().context("heap probes are off")?;
         uprobes.attach(&mut self.ebpf, process, file, points)
     }
@@ -272,12 +274,9 @@ impl Loaded {
             process_events: count(Loss::Lifecycle),
             table_full: count(Loss::TableFull),
             skipped_probes: programs.map(sys::skipped_runs).sum(),
+            probe_gaps: 0,
         }
     }
-}
-
-pub fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0)
 }
 
 pub fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
@@ -292,7 +291,7 @@ pub fn refusal(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
     let reason = reason.unwrap_or_else(|| error.to_string().lines().next().unwrap_or_default().to_owned());
     anyhow!(
         "the kernel refuses {what} ({reason}); leakbpf needs Linux 5.10 or later with CONFIG_BPF_EVENTS, \
-         CONFIG_FTRACE_SYSCALLS and CONFIG_UPROBE_EVENTS, and in a container --privileged"
+         CONFIG_FTRACE_SYSCALLS and CONFIG_UPROBE_EVENTS, and in a container --privileged; leakbpf doctor tells more"
     )
 }
 

@@ -9,6 +9,7 @@ mod prices;
 mod record;
 mod return_probe_safety;
 mod sys;
+mod trials;
 mod uprobe_multi;
 mod uprobes;
 
@@ -22,7 +23,9 @@ pub use attachment::Attachment;
 pub use drain::{Drain, monotonic_ns};
 pub use loaded::Streams;
 pub use record::Record;
+pub use return_probe_safety::{ReturnProbes, return_probes};
 pub use sys::check_rights;
+pub use trials::{Trials, try_kernel_types, try_probes, try_ring};
 
 use crate::host::Process;
 use crate::host::allocator::EntryPoint;
@@ -54,7 +57,7 @@ impl Probes {
     /// Starts the kernel probes for a process and all its future children, and also gives their lineage. `prepare`
     /// is told the one that they are about to get, before their first event.
     pub fn follow(&mut self, pid: Pid, prepare: impl FnOnce(&mut Self, u32)) -> Result<(ProcessId, u32)> {
-        let image = loaded::random() as u32;
+        let image = crate::random::word() as u32;
         prepare(self, image);
         self.0.as_mut().map_or(Ok((ProcessId { pid, image }, image)), |loaded| loaded.follow(pid, image))
     }

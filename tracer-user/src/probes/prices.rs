@@ -74,6 +74,9 @@ impl Loaded {
             rank: 0,
             is_emulated: true,
         };
+        if let Some(danger) = super::return_probes().danger(|| process.has_seccomp_filter(), true) {
+            anyhow::bail!(danger);
+        }
         let attachment = self.attach(process, Path::new("/proc/self/exe"), &[point])?;
         // One hit at the entry, and one at the return.
         self.prices.trap_ns =

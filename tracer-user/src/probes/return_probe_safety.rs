@@ -11,9 +11,39 @@ use nix::unistd::{ForkResult, fork};
 
 use crate::arch::URETPROBE_SYSCALL;
 
-pub fn passes_seccomp() -> bool {
-    static ANSWER: OnceLock<bool> = OnceLock::new();
-    *ANSWER.get_or_init(|| reaches_kernel(false) == Some(false) || reaches_kernel(true) == Some(true))
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ReturnProbes {
+    Safe,
+    /// They make a system call, and filters see it.
+    Unsafe,
+    /// The trial was refused, as by the tracer's own filter.
+    Unknown,
+}
+
+impl ReturnProbes {
+    /// Why a process must not get them. One that has no filter yet can install one at any moment, so on an unsafe
+    /// kernel it gets them only where the user has asked for every call.
+    pub fn danger(self, has_filter: impl FnOnce() -> bool, is_insisted_on: bool) -> Option<&'static str> {
+        match self {
+            Self::Safe => None,
+            _ if has_filter() => {
+                Some("it has a seccomp filter, which on this kernel could kill it for a return probe")
+            }
+            Self::Unsafe if !is_insisted_on => Some(
+                "on this kernel it could be killed for a return probe if it installs a seccomp filter, a risk that only --mode exact takes",
+            ),
+            Self::Unsafe | Self::Unknown => None,
+        }
+    }
+}
+
+pub fn return_probes() -> ReturnProbes {
+    static ANSWER: OnceLock<ReturnProbes> = OnceLock::new();
+    *ANSWER.get_or_init(|| match (reaches_kernel(false), reaches_kernel(true)) {
+        (Some(false), _) | (_, Some(true)) => ReturnProbes::Safe,
+        (Some(true), Some(false)) => ReturnProbes::Unsafe,
+        _ => ReturnProbes::Unknown,
+    })
 }
 
 /// Whether the kernel carries out the call, which it answers with SIGILL when no return probe made it.
@@ -58,5 +88,21 @@ fn reaches_kernel(with_filter: bool) -> Option<bool> {
         WaitStatus::Exited(_, REACHED) => Some(true),
         WaitStatus::Exited(_, REFUSED) => Some(false),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_filter_is_never_risked_and_a_later_one_only_on_request() {
+        let refused = |kernel: ReturnProbes| {
+            [(true, true), (false, false), (false, true)]
+                .map(|(has_filter, is_insisted_on)| kernel.danger(|| has_filter, is_insisted_on).is_some())
+        };
+        assert_eq!(refused(ReturnProbes::Safe), [false, false, false]);
+        assert_eq!(refused(ReturnProbes::Unsafe), [true, true, false]);
+        assert_eq!(refused(ReturnProbes::Unknown), [true, false, false]);
     }
 }

@@ -7,19 +7,14 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use anyhow::{Result, ensure};
 use aya_obj::Function;
 use aya_obj::generated::{
-    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info, bpf_prog_type,
+    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_type, bpf_prog_info, bpf_prog_type,
 };
 
-use crate::host::Fields;
+use crate::host::capabilities;
 
 /// Fails unless the process may load tracing programs.
 pub fn check_rights() -> Result<()> {
-    const SYS_ADMIN: u64 = 1 << 21;
-    const PERFMON_AND_BPF: u64 = 1 << 38 | 1 << 39;
-    let status = Fields::read("/proc/self/status").ok();
-    let held = status.and_then(|status| u64::from_str_radix(status.text("CapEff")?, 16).ok());
-    let may_trace =
-        held.is_none_or(|held| held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF);
+    let may_trace = capabilities::allow_tracing();
     let is_root = nix::unistd::geteuid().is_root();
     ensure!(may_trace || is_root, "loading eBPF needs root; run leakbpf with sudo");
     ensure!(
@@ -48,6 +43,17 @@ unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<
 unsafe fn create(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
     // SAFETY: passed on to the caller.
     unsafe { bpf(command, fill).map(|descriptor| OwnedFd::from_raw_fd(descriptor)) }
+}
+
+/// The smallest that there can be.
+pub fn create_ring() -> io::Result<OwnedFd> {
+    // SAFETY: no pointer is stored.
+    unsafe {
+        create(bpf_cmd::BPF_MAP_CREATE, |attributes| {
+            attributes.__bindgen_anon_1.map_type = bpf_map_type::BPF_MAP_TYPE_RINGBUF as u32;
+            attributes.__bindgen_anon_1.max_entries = crate::ids::PAGE_SIZE as u32;
+        })
+    }
 }
 
 pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {

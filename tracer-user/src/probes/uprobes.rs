@@ -42,16 +42,29 @@ fn perf_program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut UProbe> {
     Ok(super::program(ebpf, name)?.try_into()?)
 }
 
+/// Those that are not loaded yet. Where there are multi links, they are seldom needed.
+fn load_perf_programs(ebpf: &mut Ebpf) -> Result<()> {
+    for name in program_names() {
+        let program = perf_program(ebpf, name)?;
+        if program.fd().is_err() {
+            program.load().map_err(|error| refusal(&format!("the probe {name}"), &error))?;
+        }
+    }
+    Ok(())
+}
+
 impl Uprobes {
     pub fn load(ebpf: &mut Ebpf) -> Result<Self> {
         let multi = MultiPrograms::load(ebpf, program_names());
         let multi = multi.inspect_err(|error| log::debug!("using perf uprobes: {error:#}")).ok();
-        for name in program_names() {
-            perf_program(ebpf, name)?
-                .load()
-                .map_err(|error| refusal(&format!("the probe {name}"), &error))?;
+        if multi.is_none() {
+            load_perf_programs(ebpf)?;
         }
         Ok(Self { multi, registry: Registry::new() })
+    }
+
+    pub fn has_multi(&self) -> bool {
+        self.multi.is_some()
     }
 
     pub fn attach(
@@ -77,9 +90,10 @@ impl Uprobes {
                     Box::new(multi.link(name, file, &offsets, process.pid, name == RETURN_PROGRAM)?) as Link
                 ])
             };
-            return Ok(self.registry.adopt(process.pid, programs.map(link).collect::<Result<_>>()?));
+            return Ok(self.registry.adopt(process.pid, None, programs.map(link).collect::<Result<_>>()?));
         }
 
+        load_perf_programs(ebpf)?;
         let scope = UProbeScope::OneProcess(NonZeroU32::new(process.live_thread.0).context("pid 0")?);
         let mut links = Vec::new();
         for (name, points) in programs {
@@ -91,6 +105,10 @@ impl Uprobes {
         }
         // Perf uprobes come off one at a time whoever asks, so the costliest go first.
         links.sort_by_key(|(rank, _)| *rank);
-        Ok(self.registry.adopt(process.pid, vec![links.into_iter().map(|(_, link)| link).collect()]))
+        Ok(self.registry.adopt(
+            process.pid,
+            Some(process.live_thread),
+            vec![links.into_iter().map(|(_, link)| link).collect()],
+        ))
     }
 }

@@ -78,3 +78,18 @@ impl Stacks {
         Some(())
     }
 }
+
+/// A recording with these entries.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn pack<'a>(entries: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    let packed = entries.flat_map(|json| zstd::bulk::compress(json, 1));
+    let entries = packed.flat_map(|bytes| [(bytes.len() as u32).to_le_bytes().to_vec(), bytes]);
+    [MAGIC.to_vec(), VERSION.to_le_bytes().to_vec()].into_iter().chain(entries).flatten().collect()
+}
+
+/// The JSON of each entry.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn unpack(recording: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let mut rest = &recording[MAGIC.len() + size_of_val(&VERSION)..];
+    std::iter::from_fn(move || reader::json(&mut rest))
+}

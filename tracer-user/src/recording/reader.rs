@@ -11,6 +11,9 @@ use crate::analysis::Trace;
 
 /// The most that one entry may unpack to. A checkpoint with a million sites takes about half of it.
 const MAX_ENTRY_BYTES: u64 = 1 << 30;
+/// Beyond a small size, an entry may unpack to so many times its length. Real ones stay under 100.
+const MAX_RATIO: u64 = 500;
+const SMALL_ENTRY_BYTES: u64 = 16 << 20;
 
 pub struct Recording {
     pub trace: Trace,
@@ -31,10 +34,17 @@ fn number(from: &mut impl Read) -> Option<u32> {
 }
 
 fn entry(from: &mut impl Read) -> Option<Entry<'static>> {
+    serde_json::from_str(str::from_utf8(&json(from)?).ok()?).ok()
+}
+
+pub fn json(from: &mut impl Read) -> Option<Vec<u8>> {
     let length = number(from)?;
-    let mut json = Vec::new();
-    zstd::Decoder::new(from.take(length.into())).ok()?.take(MAX_ENTRY_BYTES).read_to_end(&mut json).ok()?;
-    serde_json::from_str(str::from_utf8(&json).ok()?).ok()
+    let mut packed = Vec::new();
+    from.take(u64::from(length).min(MAX_ENTRY_BYTES)).read_to_end(&mut packed).ok()?;
+    let (mut json, most) =
+        (Vec::new(), (packed.len() as u64 * MAX_RATIO).clamp(SMALL_ENTRY_BYTES, MAX_ENTRY_BYTES));
+    zstd::Decoder::new(&packed[..]).ok()?.take(most).read_to_end(&mut json).ok()?;
+    Some(json)
 }
 
 pub fn read(from: impl Read) -> Result<Recording> {
@@ -53,7 +63,10 @@ pub fn read(from: impl Read) -> Result<Recording> {
         bail!("it is cut short or damaged before its first snapshot; copy it again");
     };
     let mut trace = Trace { about: about.into_owned(), history: history.into_owned(), ..Trace::default() };
-    ensure!(stacks.unpack(&mut trace.names).is_some(), "its stacks are damaged; copy it again");
+    ensure!(
+        stacks.unpack(&mut trace.names).is_some() && trace.history.is_sound(),
+        "its figures are damaged; copy it again"
+    );
     loop {
         match entry(&mut from) {
             Some(Entry::News { snapshots, stacks }) => match stacks.unpack(&mut trace.names) {

@@ -86,3 +86,9 @@ pub fn detect(module: &Module) -> Option<Starter> {
 pub fn fallback() -> Box<dyn Runtime> {
     Box::new(perf::Perf::default())
 }
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(bytes: &[u8]) {
+    perf::fuzz(bytes);
+    (9..12).for_each(|minor| _ = python::lines::line(minor, bytes, 1, 40));
+}

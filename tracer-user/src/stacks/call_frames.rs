@@ -9,11 +9,13 @@ use gimli::{
 use object::{Object, ObjectSection};
 use tracer_ebpf::unwind::Rule;
 
-use super::module::Elf;
+use super::elf::Elf;
 use crate::arch;
 
 type Section<'a> = EhFrame<EndianSlice<'a, LittleEndian>>;
 type Entry<'a> = gimli::FrameDescriptionEntry<EndianSlice<'a, LittleEndian>>;
+
+const MAX_BYTES: u64 = 256 << 20;
 
 pub struct CallFrames {
     bases: BaseAddresses,
@@ -28,7 +30,7 @@ impl CallFrames {
     pub fn locate(elf: &Elf) -> Option<Self> {
         let find = |name| {
             let section = elf.section_by_name(name)?;
-            let (start, length) = section.file_range()?;
+            let (start, length) = section.file_range().filter(|(_, length)| *length <= MAX_BYTES)?;
             Some((section.address(), start as usize..start.checked_add(length)? as usize))
         };
         let (address, entries) = find(".eh_frame")?;

@@ -47,6 +47,10 @@ impl CodeMap {
         }
     }
 
+    pub fn modules(&self) -> impl Iterator<Item = &Module> {
+        self.0.iter().map(|(_, placed)| &*placed.module)
+    }
+
     /// The first module whose file name starts with `name`.
     pub fn named(&self, name: &str) -> Option<&Placed> {
         self.0.iter().map(|(_, placed)| placed).find(|placed| placed.module.name().starts_with(name))

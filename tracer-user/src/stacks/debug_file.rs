@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use object::Object;
 
 use super::Module;
-use super::module::{Elf, map};
-use crate::host::{Root, path_from_bytes};
+use super::elf::parse;
+use crate::host::{Root, map, path_from_bytes};
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
+const MAX_SUMMED_BYTES: usize = 4 << 30;
 
 /// A file is only taken if its build id, or else its checksum, matches.
 pub fn find(module: &Module, extra_directories: &[PathBuf]) -> Option<File> {
@@ -34,10 +35,12 @@ pub fn find(module: &Module, extra_directories: &[PathBuf]) -> Option<File> {
 
     let matches = |file: &File| {
         let Ok(bytes) = map(file) else { return false };
-        let Ok(candidate) = Elf::parse(&*bytes) else { return false };
+        let Ok(candidate) = parse(&bytes) else { return false };
         let is_same_build = match build_id {
             Some(id) => candidate.build_id() == Ok(Some(id)),
-            None => link.is_some_and(|(_, checksum)| crc32fast::hash(&bytes) == checksum),
+            None => link.is_some_and(|(_, checksum)| {
+                bytes.len() <= MAX_SUMMED_BYTES && crc32fast::hash(&bytes) == checksum
+            }),
         };
         is_same_build && (candidate.has_debug_symbols() || candidate.symbol_table().is_some())
     };

@@ -6,6 +6,8 @@
 mod call_frames;
 mod code_map;
 mod debug_file;
+mod elf;
+mod helper;
 mod module;
 mod ownership;
 mod symbols;
@@ -13,6 +15,7 @@ mod table;
 mod unwinder;
 
 pub use code_map::{CodeMap, Placed};
+pub use helper::serve as serve_symbols;
 pub use module::{Function, Module};
 pub use ownership::{Language, is_in_library, is_in_runtime};
 pub use symbols::{Frame, NamedStack, Symbols};

@@ -3,23 +3,35 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
-use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{
-    LittleEndian as LE, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget, SymbolKind, elf,
-};
+use object::read::elf::{FileHeader, ProgramHeader, Sym};
+use object::{LittleEndian as LE, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget, elf};
 use tracer_ebpf::unwind::Rule;
 
 use super::call_frames::CallFrames;
+use super::elf::{Elf, Symbol, parse, symbols};
 use crate::arch;
-use crate::host::{Root, reopening_path};
+use crate::host::{Root, map, reopening_path};
 use crate::ids::FileOffset;
 
-pub type Elf<'a> = ElfFile64<'a, LE>;
+/// Of those that `functions` gives.
+const MAX_FUNCTIONS: usize = 4096;
+const MAX_FUNCTION_BYTES: u64 = 64 << 10;
+const STACK_SWITCHES: [&str; 8] = [
+    "swapcontext",
+    "setcontext",
+    "jump_fcontext",
+    "co_switch",
+    "coctx_swap",
+    "acosw",
+    "libucontext_swapcontext",
+    "fiber_switch",
+];
 
 pub struct Module {
     /// As the target sees it, under `root`.
@@ -27,6 +39,8 @@ pub struct Module {
     pub root: Arc<Root>,
     file: File,
     bytes: Mmap,
+    fingerprint: Option<(u64, u32)>,
+    uses_coroutines: OnceLock<bool>,
     segments: Vec<Segment>,
     call_frames: Option<CallFrames>,
     pub entry: u64,
@@ -46,21 +60,27 @@ pub struct Function<'a> {
     pub code: &'a [u8],
 }
 
-fn addresses_if_named<'a>(symbol: &impl ObjectSymbol<'a>, name: &str) -> Option<Range<u64>> {
-    (symbol.name_bytes() == Ok(name.as_bytes()) && !symbol.is_undefined())
-        .then(|| symbol.address()..symbol.address().saturating_add(symbol.size()))
+fn addresses(symbol: &Symbol) -> Range<u64> {
+    symbol.st_value(LE)..symbol.st_value(LE).saturating_add(symbol.st_size(LE))
 }
 
-/// Maps a file for reading.
-pub fn map(file: &File) -> std::io::Result<Mmap> {
-    // SAFETY: the bytes are only parsed, with bounds checks, so a change to the file cannot corrupt memory.
-    unsafe { Mmap::map(file) }
+fn find<'a>(mut symbols: impl Iterator<Item = (&'a [u8], &'a Symbol)>, wanted: &str) -> Option<Range<u64>> {
+    symbols
+        .find(|(name, symbol)| *name == wanted.as_bytes() && !symbol.is_undefined(LE))
+        .map(|(_, symbol)| addresses(symbol))
+}
+
+/// Its length, and a checksum of its start, where the headers and the build id are.
+fn fingerprint(file: &File) -> Option<(u64, u32)> {
+    let mut start = [0; 4096];
+    let length = file.read_at(&mut start, 0).ok()?;
+    Some((file.metadata().ok()?.len(), crc32fast::hash(&start[..length])))
 }
 
 impl Module {
     pub fn open(file: File, path: &Path, root: Arc<Root>) -> Result<Self> {
         let bytes = map(&file)?;
-        let elf = Elf::parse(&*bytes)?;
+        let elf = parse(&bytes)?;
         ensure!(elf.elf_header().e_machine(LE) == arch::ELF_MACHINE, "it is for another processor");
         let loaded = elf.elf_program_headers().iter().filter(|header| header.p_type(LE) == elf::PT_LOAD);
         let segments = loaded
@@ -71,11 +91,22 @@ impl Module {
             })
             .collect();
         let (call_frames, entry) = (CallFrames::locate(&elf), elf.entry());
-        Ok(Self { path: path.to_owned(), root, file, bytes, segments, call_frames, entry })
+        let (fingerprint, uses_coroutines) = (fingerprint(&file), OnceLock::new());
+        Ok(Self {
+            path: path.to_owned(),
+            root,
+            fingerprint,
+            uses_coroutines,
+            file,
+            bytes,
+            segments,
+            call_frames,
+            entry,
+        })
     }
 
     pub fn elf(&self) -> Option<Elf<'_>> {
-        Elf::parse(&*self.bytes).ok()
+        parse(&self.bytes).ok()
     }
 
     pub fn name(&self) -> String {
@@ -117,13 +148,31 @@ impl Module {
 
     /// The addresses of an exported symbol.
     pub fn exported(&self, name: &str) -> Option<Range<u64>> {
-        self.elf()?.dynamic_symbols().find_map(|symbol| addresses_if_named(&symbol, name))
+        let elf = self.elf()?;
+        find(symbols(&elf, elf.elf_dynamic_symbol_table()), name)
     }
 
     /// The addresses of a symbol from either table.
     pub fn symbol(&self, name: &str) -> Option<Range<u64>> {
-        self.exported(name)
-            .or_else(|| self.elf()?.symbols().find_map(|symbol| addresses_if_named(&symbol, name)))
+        let elf = self.elf()?;
+        self.exported(name).or_else(|| find(symbols(&elf, elf.elf_symbol_table()), name))
+    }
+
+    /// Whether it calls or has a function that switches stacks. A C library only offers them.
+    pub fn uses_coroutines(&self) -> bool {
+        let search = |elf: Elf| {
+            let mut all =
+                symbols(&elf, elf.elf_dynamic_symbol_table()).chain(symbols(&elf, elf.elf_symbol_table()));
+            all.any(|(name, _)| STACK_SWITCHES.iter().any(|known| known.as_bytes() == name))
+        };
+        *self
+            .uses_coroutines
+            .get_or_init(|| self.exported("__libc_start_main").is_none() && self.elf().is_some_and(search))
+    }
+
+    /// A file that is overwritten in place is no longer what the target has loaded.
+    pub fn is_unchanged(&self) -> bool {
+        fingerprint(&self.file) == self.fingerprint
     }
 
     pub fn file_offset(&self, address: u64) -> Option<FileOffset> {
@@ -146,6 +195,7 @@ impl Module {
             if found.iter().all(|(known, _)| !known.contains(&target))
                 && let Some(extent) =
                     self.call_frames.as_ref().and_then(|frames| frames.extent(&self.bytes, target))
+                && extent.end.wrapping_sub(extent.start) <= 16 * MAX_FUNCTION_BYTES
             {
                 let rule = self.rule(target, true);
                 found.push((extent, (rule.kind, rule.offset) == (Rule::FROM_SP, 8)));
@@ -175,16 +225,22 @@ impl Module {
         let Some(elf) = self.elf() else { return Vec::new() };
         // A library can only stand in for the allocator through the symbols that it exports.
         let is_program = elf.elf_header().e_type(LE) == elf::ET_EXEC || self.entry != 0;
-        let internal = (is_program || with_hidden).then(|| elf.symbols()).into_iter().flatten();
-        elf.dynamic_symbols()
+        let internal =
+            (is_program || with_hidden).then(|| symbols(&elf, elf.elf_symbol_table())).into_iter().flatten();
+        symbols(&elf, elf.elf_dynamic_symbol_table())
             .chain(internal)
-            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
-            .filter_map(|symbol| {
-                let name = symbol.name().ok().filter(|name| wanted(name))?;
-                let addresses = symbol.address()..symbol.address().checked_add(symbol.size())?;
+            .filter(|(_, symbol)| {
+                symbol.st_type() == elf::STT_FUNC
+                    && !symbol.is_undefined(LE)
+                    && symbol.st_size(LE) <= MAX_FUNCTION_BYTES
+            })
+            .filter_map(|(name, symbol)| {
+                let (name, addresses) =
+                    (str::from_utf8(name).ok().filter(|name| wanted(name))?, addresses(symbol));
                 let (offset, code) = (self.file_offset(addresses.start)?, self.contents(&addresses)?);
                 Some(Function { name, addresses, offset, code })
             })
+            .take(MAX_FUNCTIONS)
             .collect()
     }
 

@@ -4,11 +4,10 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use blazesym::symbolize::source::{Elf, Source};
-use blazesym::symbolize::{CodeInfo, Input, Sym, Symbolizer};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use super::helper::{self, Call, Helper};
 use super::table::Place;
 use super::{Module, RawStack, debug_file, ownership};
 use crate::host::reopening_path;
@@ -40,80 +39,129 @@ pub struct NamedStack {
 }
 
 pub struct Symbols {
-    symbolizer: Symbolizer,
+    helper: Helper,
     debug_directories: Vec<PathBuf>,
-    /// With whether the module is an installed one.
-    debug_files: FxHashMap<*const Module, (Option<File>, bool)>,
-    /// The places keep their modules alive, and so the keys of `debug_files` unique.
+    known: FxHashMap<*const Module, Known>,
+    /// The places keep their modules alive, and so the keys of `known` unique.
     named: FxHashMap<Arc<Place>, Vec<Arc<Frame>>>,
+}
+
+struct Known {
+    _debug_file: Option<File>,
+    is_installed: bool,
+    /// Files to look in, the best first, each with whether to read its DWARF. One that fails is dropped.
+    sources: Vec<(PathBuf, bool)>,
+}
+
+impl Known {
+    fn of(module: &Module, debug_directories: &[PathBuf]) -> Self {
+        let debug_file = debug_file::find(module, debug_directories);
+        let sources = debug_file.iter().map(|file| (reopening_path(file), true));
+        // Damaged debug information still leaves the symbol table.
+        let sources = sources.chain([(module.handle(), true), (module.handle(), false)]).collect();
+        Self { _debug_file: debug_file, is_installed: ownership::is_installed(module), sources }
+    }
+
+    fn calls(
+        &mut self,
+        helper: &mut Helper,
+        module: &Module,
+        addresses: &[u64],
+    ) -> FxHashMap<u64, Vec<Call>> {
+        if !self.sources.is_empty() && !module.is_unchanged() {
+            log::warn!("{} has been overwritten, so its frames have no names", module.path.display());
+            self.sources.clear();
+        }
+        let mut found = FxHashMap::default();
+        self.sources.retain(|(path, with_dwarf)| {
+            let unnamed: Vec<u64> =
+                addresses.iter().copied().filter(|address| !found.contains_key(address)).collect();
+            let asked = unnamed.chunks(helper::MAX_ADDRESSES).try_for_each(|addresses| {
+                let answer = helper.ask(path, *with_dwarf, addresses)?;
+                found.extend(addresses.iter().copied().zip(answer).filter(|(_, calls)| !calls.is_empty()));
+                anyhow::Ok(())
+            });
+            let tell = |error: &anyhow::Error| {
+                let what = if *with_dwarf { "lines" } else { "names" };
+                log::warn!(
+                    "the {what} in {} are damaged or too large to read; rebuild it",
+                    module.path.display()
+                );
+                log::debug!("{error}");
+            };
+            asked.inspect_err(tell).is_ok()
+        });
+        found
+    }
 }
 
 impl Symbols {
     pub fn new(debug_directories: Vec<PathBuf>) -> Self {
-        let symbolizer = Symbolizer::builder().enable_auto_reload(false).build();
-        Self { symbolizer, debug_directories, debug_files: FxHashMap::default(), named: FxHashMap::default() }
-    }
-
-    pub fn name(&mut self, stack: &RawStack) -> NamedStack {
-        let mut frames = Vec::with_capacity(stack.places.len());
-        for place in &stack.places {
-            if !self.named.contains_key(place) {
-                let named = self.frames_at(place).into_iter().map(Arc::new).collect();
-                self.named.insert(Arc::clone(place), named);
-            }
-            frames.extend_from_slice(&self.named[place]);
+        Self {
+            helper: Helper::default(),
+            debug_directories,
+            known: FxHashMap::default(),
+            named: FxHashMap::default(),
         }
-        NamedStack { frames, is_cut: stack.is_cut }
     }
 
-    fn frames_at(&mut self, place: &Place) -> Vec<Frame> {
-        let (module, address) = match place {
-            Place::Named(frame) => return vec![frame.clone()],
-            Place::Anonymous(address) => {
-                return vec![Frame { function: format!("[anonymous]+{address:#x}"), ..Frame::default() }];
+    /// Gives the names in the order of `stacks`. Many stacks at once take far fewer requests to the helper.
+    pub fn name(&mut self, stacks: &[Arc<RawStack>]) -> Vec<NamedStack> {
+        let mut wanted: FxHashMap<*const Module, (&Module, Vec<_>)> = FxHashMap::default();
+        for place in stacks.iter().flat_map(|stack| &stack.places) {
+            if self.named.contains_key(place) {
+                continue;
             }
-            Place::InModule(module, address) => (&*module.0, *address),
+            let frame = match &**place {
+                Place::Named(frame) => Some(frame.clone()),
+                Place::Anonymous(address) => {
+                    Some(Frame { function: format!("[anonymous]+{address:#x}"), ..Frame::default() })
+                }
+                Place::InModule(module, address) => {
+                    wanted
+                        .entry(Arc::as_ptr(&module.0))
+                        .or_insert((&module.0, Vec::new()))
+                        .1
+                        .push((place, *address));
+                    None
+                }
+            };
+            self.named.insert(Arc::clone(place), Vec::from_iter(frame.map(Arc::new)));
+        }
+        wanted.into_values().for_each(|(module, places)| self.look_up(module, &places));
+        let named = |stack: &Arc<RawStack>| NamedStack {
+            frames: stack.places.iter().flat_map(|place| &self.named[place]).cloned().collect(),
+            is_cut: stack.is_cut,
         };
-        let (_, installed) = *self.debug_files.entry(module).or_insert_with(|| {
-            (debug_file::find(module, &self.debug_directories), ownership::is_installed(module))
-        });
-        let frame = |function: String, at: Option<&CodeInfo>, inlined| Frame {
-            function,
-            file: at.map(|at| at.to_path().to_string_lossy().into_owned()),
-            line: at.and_then(|at| at.line).filter(|line| *line != 0),
-            module: Some(module.name()),
-            module_directory: module.path.parent().map(|folder| folder.to_string_lossy().into()),
-            inlined,
-            installed,
-        };
-        let Some(symbol) = self.look_up(address, module) else {
-            return vec![frame(format!("{}+{address:#x}", module.name()), None, false)];
-        };
-        let inlined =
-            symbol.inlined.iter().rev().map(|call| frame(tidy(&call.name), call.code_info.as_ref(), true));
-        runtimes::tidy(
-            inlined.chain([frame(tidy(&symbol.name), symbol.code_info.as_deref(), false)]).collect(),
-        )
+        stacks.iter().map(named).collect()
     }
 
-    fn look_up(&self, address: u64, module: &Module) -> Option<Sym<'_>> {
-        let (debug_file, _) = self.debug_files.get(&std::ptr::from_ref(module))?;
-        // Damaged debug information still leaves the symbol table.
-        let sources = debug_file.iter().map(|file| (reopening_path(file), true));
-        sources.chain([(module.handle(), true), (module.handle(), false)]).find_map(|(path, debug_syms)| {
-            let source = Source::Elf(Elf { debug_syms, ..Elf::new(path) });
-            let symbol =
-                self.symbolizer.symbolize_single(&source, Input::VirtOffset(address)).ok()?.into_sym()?;
-            // A symbol without a size is merely the nearest one, which in a stripped file is a wrong name.
-            let is_inside =
-                symbol.size.is_some_and(|size| symbol.offset < size) || symbol.code_info.is_some();
-            (is_inside && !symbol.name.is_empty()).then_some(symbol)
-        })
+    fn look_up(&mut self, module: &Module, places: &[(&Arc<Place>, u64)]) {
+        let known = self.known.entry(module).or_insert_with(|| Known::of(module, &self.debug_directories));
+        let addresses: Vec<u64> = places.iter().map(|(_, address)| *address).collect();
+        let mut found = known.calls(&mut self.helper, module, &addresses);
+        for (place, address) in places {
+            let unnamed =
+                || vec![Call { function: format!("{}+{address:#x}", module.name()), file: None, line: None }];
+            let calls = found.remove(address).unwrap_or_else(unnamed);
+            let outermost = calls.len() - 1;
+            let frames = calls.into_iter().enumerate().map(|(depth, Call { function, file, line })| Frame {
+                function,
+                file,
+                line,
+                module: Some(module.name()),
+                module_directory: module.path.parent().map(|folder| folder.to_string_lossy().into()),
+                inlined: depth < outermost,
+                installed: known.is_installed,
+            });
+            self.named.insert(
+                Arc::clone(place),
+                runtimes::tidy(frames.collect()).into_iter().map(Arc::new).collect(),
+            );
+        }
     }
-}
 
-/// Drops what only the linker cares about: a symbol version, and glibc's prefix for internal aliases.
-fn tidy(name: &str) -> String {
-    let name = name.split_once('@').map_or(name, |(name, _)| name);
-    name.strip_prefix("__GI_").unwrap_or(name).to_owned()
+    pub fn helper_bytes(&self) -> u64 {
+        self.helper.bytes()
+    }
 }

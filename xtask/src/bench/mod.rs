@@ -29,7 +29,7 @@ enum Part {
     Tolls,
     /// How reliably auto mode finds one leaked block in a thousand
     Needle,
-    /// The collector's memory and CPU time over a long run in auto mode
+    /// The collector's memory and CPU time over a long run against a program that churns and forks
     Soak,
     /// The verdict corpus in auto mode, without and with allocation churn
     Corpus,
@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(value_enum)]
     parts: Vec<Part>,
     /// The length of the soak
-    #[arg(long, default_value = "30")]
+    #[arg(long, default_value = "60")]
     minutes: u64,
     /// All is built, and this is the run as root
     #[arg(long, hide = true)]
@@ -73,7 +73,10 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         // BCC needs frame pointers to see the stack. leakbpf does not use them.
         setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
         setup::workload(sh, "needle", &[])?;
-        peers::install(sh)?;
+        setup::workload(sh, "churn", &[])?;
+        if parts != [Part::Soak] {
+            peers::install(sh)?;
+        }
         let variables =
             [format!("CARGO_TARGET_DIR={}", setup::target_directory().display()), setup::cache_variable()?];
         let again = setup::as_root(sh, &variables, std::env::current_exe()?);

@@ -74,11 +74,10 @@ pub fn run(programs: &Programs) -> Result<()> {
 
 pub fn soak(programs: &Programs, minutes: u64) -> Result<()> {
     const READINGS: u64 = 6;
-    println!("\nThe collector in auto mode on the allocation loop\n");
+    println!("\nThe collector in auto mode on a program that churns and forks\n");
     println!("| After | RSS | Peak RSS | Share of one core |");
     println!("|---|---|---|---|");
-    let mut target =
-        Running::start(Command::new(&programs.needle).args([&(minutes * 60 + 10).to_string(), "control"]))?;
+    let mut target = Running::start(&mut Command::new(programs.needle.with_file_name("churn")))?;
     target.line_with("ready")?;
     let leakbpf = programs.attach(target.pid(), &[])?;
     target.tell("")?;

@@ -3,23 +3,13 @@
 use std::io::{self, Write};
 
 use super::printable;
+use super::words::CATEGORIES;
 use crate::analysis::{ProcessReport, Verdict};
-use crate::ledger::{Breakdown, Growth};
+use crate::ledger::Growth;
 use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// Smaller figures are left out of the sentences under the table.
 const WORTH_A_MENTION: u64 = 1 << 20;
-
-fn rows(breakdown: &Breakdown) -> [(&'static str, i64); 6] {
-    [
-        ("live heap", breakdown.heap_live_bytes),
-        ("freed, not returned", breakdown.heap_free_bytes),
-        ("other mappings", breakdown.anon_mapping_bytes),
-        ("mapped files", breakdown.file_bytes),
-        ("shared memory", breakdown.shmem_bytes),
-        ("unexplained", breakdown.unexplained_bytes),
-    ]
-}
 
 pub fn write(process: &ProcessReport, to: &mut dyn Write) -> io::Result<()> {
     let (start, end) = (process.rss_start_bytes, process.rss_end_bytes);
@@ -32,8 +22,10 @@ pub fn write(process: &ProcessReport, to: &mut dyn Write) -> io::Result<()> {
         Delta(change),
         Seconds(process.duration_s)
     )?;
-    let has_shares = change > 0 && rows(&process.growth).iter().all(|(_, bytes)| *bytes > -change / 100);
-    for ((label, growth), (_, before)) in rows(&process.growth).into_iter().zip(rows(&process.before_trace)) {
+    let has_shares = change > 0 && process.growth.parts().iter().all(|bytes| *bytes > -change / 100);
+    for ((label, growth), before) in
+        CATEGORIES.iter().zip(process.growth.parts()).zip(process.before_trace.parts())
+    {
         if growth == 0 && before <= 0 {
             continue;
         }
@@ -49,11 +41,13 @@ pub fn write(process: &ProcessReport, to: &mut dyn Write) -> io::Result<()> {
         };
         writeln!(to, "{}", format!("  {label:<20} {:>9} {share}{before}", Delta(growth)).trim_end())?;
     }
-    [outside_rss(process), free_heap(process), managed_heap(process), cgroup(process)]
-        .iter()
-        .flatten()
-        .try_for_each(|line| writeln!(to, "{line}"))?;
+    remarks(process).try_for_each(|line| writeln!(to, "{line}"))?;
     writeln!(to)
+}
+
+/// What goes under the table.
+pub fn remarks(process: &ProcessReport) -> impl Iterator<Item = String> {
+    [outside_rss(process), free_heap(process), managed_heap(process), cgroup(process)].into_iter().flatten()
 }
 
 fn outside_rss(process: &ProcessReport) -> Option<String> {

@@ -3,37 +3,35 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use super::{printable, stack, verdict_name};
-use crate::analysis::{Cause, Ended, NodeStatus, ProcessReport, Report};
-use crate::units::{Bytes, Count, Delta, Seconds};
+use super::words::{self, group, verdict_name};
+use super::{paint, printable, stack};
+use crate::analysis::{Cause, Node, NodeStatus, ProcessReport, Report};
+use crate::units::{Bytes, Count, Delta};
 
 const GROUPS: usize = 20;
 const NODES: usize = 20;
 
-/// "Slurm job 81"
-pub fn group(process: &ProcessReport) -> Option<String> {
-    process.group().map(|(label, id)| match label {
-        "slurm_job" | "slurm_uid" => format!("Slurm job {id}"),
-        "container" if id.len() == 64 => format!("container {}", id.get(..12).unwrap_or(id)),
-        "pod_name" => format!("pod {id}"),
-        label => format!("{label} {id}"),
-    })
-}
-
-pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> {
-    let suspects: Vec<&ProcessReport> =
-        report.processes.iter().filter(|process| process.is_suspect()).collect();
+/// "1 suspect among 214 processes on node7."
+pub fn summary(report: &Report) -> String {
     let hosts: BTreeSet<&String> = report.processes.iter().map(|process| &process.host).collect();
     let place = match hosts.first() {
         Some(host) if hosts.len() == 1 => format!(" on {}", printable(host)),
         Some(_) => format!(" on {}", Count(hosts.len() as u64, "host")),
         None => String::new(),
     };
-    let (found, all) =
-        (Count(suspects.len() as u64, "suspect"), Count(report.processes.len() as u64, "process"));
-    writeln!(to, "{found} among {all}{place}.\n")?;
-    write_table(&suspects, top, hosts.len() > 1, to)?;
+    let suspects = report.processes.iter().filter(|process| process.is_suspect()).count();
+    format!(
+        "{} among {}{place}.",
+        Count(suspects as u64, "suspect"),
+        Count(report.processes.len() as u64, "process")
+    )
+}
 
+pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> {
+    let suspects: Vec<&ProcessReport> =
+        report.processes.iter().filter(|process| process.is_suspect()).collect();
+    writeln!(to, "{}\n", summary(report))?;
+    write_table(&suspects, top, words::has_hosts(report), to)?;
     if suspects.len() > 1 && !report.causes.is_empty() {
         writeln!(to, "Causes")?;
         for (number, cause) in (1..).zip(&report.causes).take(top) {
@@ -66,25 +64,30 @@ fn write_table(
     }
     let header = ["  Verdict", "Growth", "Resident", "Full in", "Process", "Where"].map(String::from);
     let rows = |members: &[&ProcessReport]| {
-        members.iter().take(top).map(|process| row(process, has_hosts)).collect::<Vec<_>>()
+        members.iter().take(top).map(|process| row(process, has_hosts)).collect()
     };
-    let all: Vec<_> = groups.iter().flat_map(|(_, members)| rows(members)).chain([header.clone()]).collect();
+    let rows: Vec<Vec<_>> = groups.iter().map(|(_, members)| rows(members)).collect();
+    let all = || rows.iter().flatten().chain([&header]);
     let [a, b, c, d, e] =
-        [0, 1, 2, 3, 4].map(|column| all.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line = |[verdict, rate, size, left, who, place]: &[String; 6]| {
-        format!("{verdict:a$}  {rate:>b$}  {size:>c$}  {left:>d$}  {who:e$}  {place}").trim_end().to_owned()
+        [0, 1, 2, 3, 4].map(|column| all().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |[verdict, rate, size, left, who, place]: &[String; 6], colour: anstyle::Style| {
+        format!("{colour}{verdict:a$}{colour:#}  {rate:>b$}  {size:>c$}  {left:>d$}  {who:e$}  {place}")
+            .trim_end()
+            .to_owned()
     };
     if !groups.is_empty() {
-        writeln!(to, "{}", line(&header))?;
+        writeln!(to, "{}", line(&header, anstyle::Style::new()))?;
     }
-    for (name, members) in &groups {
+    for ((name, members), rows) in groups.iter().zip(&rows) {
         if let Some(name) = name {
             let user = members[0].labels.get("user").map(|user| format!(", of {user}")).unwrap_or_default();
             writeln!(to, "{}", printable(&format!("{name}{user}")))?;
         } else if groups.len() > 1 {
             writeln!(to, "In no job or container")?;
         }
-        rows(members).iter().try_for_each(|row| writeln!(to, "{}", line(row)))?;
+        for (row, process) in rows.iter().zip(members) {
+            writeln!(to, "{}", line(row, paint::of(process.verdict)))?;
+        }
         if members.len() > top {
             writeln!(to, "  and {} more (see --top)", members.len() - top)?;
         }
@@ -99,22 +102,17 @@ fn row(process: &ProcessReport, has_hosts: bool) -> [String; 6] {
     let mut who = format!("{} (pid {}", process.comm, process.pid);
     who.extend(process.labels.get("rank").map(|rank| format!(", rank {rank}")));
     who.extend(has_hosts.then(|| format!(" on {}", process.host)));
-    let left = match process.ended {
-        Some(Ended::OomKill) => "killed".into(),
-        Some(_) => "ended".into(),
-        None => process.seconds_to_limit.map(|seconds| Seconds(seconds).to_string()).unwrap_or_default(),
-    };
     [
         format!("  {}", verdict_name(process.verdict)),
-        if process.is_climbing { format!("{}/s", Delta(process.growth_bytes_per_s)) } else { String::new() },
+        words::rate(process.climb()),
         Bytes(process.rss_end_bytes).to_string(),
-        left,
+        words::time_left(process),
         format!("{}){}", printable(&who), if process.outlier { ", OUTLIER" } else { "" }),
         process.findings.first().map(|finding| stack::place(finding.frame.as_deref())).unwrap_or_default(),
     ]
 }
 
-fn describe(cause: &Cause, report: &Report) -> String {
+pub fn describe(cause: &Cause, report: &Report) -> String {
     let processes = || cause.processes.iter().map(|index| &report.processes[*index]);
     let mut text = format!("{}, {}", verdict_name(cause.verdict), Bytes(cause.resident_bytes));
     text.extend((cause.growth_bytes_per_s > 0).then(|| format!(", {}/s", Delta(cause.growth_bytes_per_s))));
@@ -144,24 +142,29 @@ fn runs(numbers: &BTreeSet<u64>) -> String {
     if runs.len() > SHOWN { runs[..SHOWN].join(",") + ",…" } else { runs.join(",") }
 }
 
-fn write_nodes(report: &Report, to: &mut dyn Write) -> io::Result<()> {
-    let mut nodes: Vec<_> =
-        report.nodes.iter().filter(|node| node.status != NodeStatus::Ok || node.outlier).collect();
-    if nodes.is_empty() || report.nodes.len() == 1 {
-        return Ok(());
-    }
+/// The nodes that stand out or have trouble, each with its name and what to say of it.
+pub fn notable_nodes(report: &Report) -> Vec<(String, String)> {
+    let is_notable = |node: &&Node| (node.status != NodeStatus::Ok || node.outlier) && report.nodes.len() > 1;
+    let mut nodes: Vec<&Node> = report.nodes.iter().filter(is_notable).collect();
     nodes.sort_by_key(|node| !node.outlier);
-    writeln!(to, "Nodes")?;
-    for node in nodes.iter().take(NODES) {
+    let describe = |node: &Node| {
         let growth = node.outlier.then(|| format!("OUTLIER, {}/s", Delta(node.growth_bytes_per_s)));
-        let problem = node
-            .problem
-            .as_ref()
-            .map(|problem| format!("{}: {problem}", format!("{:?}", node.status).to_uppercase()));
+        let status = format!("{:?}", node.status).to_uppercase();
+        let problem = node.problem.as_ref().map(|problem| format!("{status}: {problem}"));
         let remarks: Vec<String> = growth.into_iter().chain(problem).collect();
         let name = node.host.as_ref().or(node.file.as_ref()).map_or("", String::as_str);
-        writeln!(to, "  {}", printable(&format!("{name}  {}", remarks.join("; "))))?;
+        (printable(name).into_owned(), printable(&remarks.join("; ")).into_owned())
+    };
+    nodes.into_iter().map(describe).collect()
+}
+
+fn write_nodes(report: &Report, to: &mut dyn Write) -> io::Result<()> {
+    let nodes = notable_nodes(report);
+    if nodes.is_empty() {
+        return Ok(());
     }
+    writeln!(to, "Nodes")?;
+    nodes.iter().take(NODES).try_for_each(|(name, remarks)| writeln!(to, "  {name}  {remarks}"))?;
     if nodes.len() > NODES {
         writeln!(to, "  and {} more (JSON has them all)", nodes.len() - NODES)?;
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use super::paint::STRONG;
 use super::{printable, stack};
 use crate::analysis::{Ended, Finding, Kind, ProcessReport, Shape, Site, is_users_code};
 use crate::ledger::Memory;
@@ -31,7 +32,7 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     let retained = |findings: &[&Finding]| findings.iter().map(|finding| finding.retained_bytes).sum::<u64>();
     let mut remarks = Vec::new();
     if held.is_empty() {
-        remarks.push("Nothing that was allocated during the trace is still held.".into());
+        remarks.push("No site holds memory that was allocated during the trace.".into());
     } else if held.len() > shown.len() {
         let rest = Count((held.len() - shown.len()) as u64, "lesser finding");
         remarks.push(format!("Not shown: {rest}, retaining {}.", Bytes(retained(&held) - retained(&shown))));
@@ -56,7 +57,7 @@ fn write_one(
     let first = sites[0];
     writeln!(
         to,
-        "{number}. {}    {}    {}",
+        "{number}. {STRONG}{}{STRONG:#}    {}    {}",
         stack::place(finding.frame.as_deref()),
         figures(finding, sites, most),
         threads(sites)
@@ -76,19 +77,25 @@ fn write_one(
     {
         writeln!(to, "     first touched at {}", stack::place(Some(toucher)))?;
     }
-    if first.memory == Memory::HeapPages {
-        writeln!(to, "     this stack extended the heap; the blocks that are kept there may be another's")?;
-    } else if first.memory == Memory::PoolPages && !first.awaits_collection {
-        writeln!(
-            to,
-            "     this stack first used these pages of the runtime's heap; objects kept there may be another's"
-        )?;
-    }
+    caveat(first).iter().try_for_each(|caveat| writeln!(to, "     {caveat}"))?;
     writeln!(to)
 }
 
+/// Why a site's stack may not be the cause.
+pub fn caveat(site: &Site) -> Option<&'static str> {
+    match site.memory {
+        Memory::HeapPages => {
+            Some("this stack extended the heap; the blocks that are kept there may be another's")
+        }
+        Memory::PoolPages if !site.awaits_collection => Some(
+            "this stack first used these pages of the runtime's heap; objects kept there may be another's",
+        ),
+        _ => None,
+    }
+}
+
 /// No estimate can be more than `most`.
-fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
+pub fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
     let sum = |field: fn(&Site) -> u64| sites.iter().map(|site| field(site)).sum::<u64>();
     let (count, retained) = (sum(|site| site.count), finding.retained_bytes);
     let noun = match sites[0].memory {
@@ -137,7 +144,7 @@ fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
     parts.join(", ")
 }
 
-fn threads(sites: &[&Site]) -> String {
+pub fn threads(sites: &[&Site]) -> String {
     let mut shares = BTreeMap::new();
     for share in sites.iter().flat_map(|site| &site.threads) {
         *shares.entry((share.tid, &share.name)).or_insert(0) += share.retained_bytes;

@@ -26,7 +26,7 @@ pub fn place(frame: Option<&Frame>) -> String {
     printable(&text).into_owned()
 }
 
-fn location(frame: &Frame) -> String {
+pub fn location(frame: &Frame) -> String {
     match (&frame.file, frame.line, &frame.module) {
         (Some(file), Some(line), _) => format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)),
         (Some(file), None, _) if Language::of(frame).is_some() => {
@@ -38,7 +38,7 @@ fn location(frame: &Frame) -> String {
 }
 
 /// Leaves out what is between brackets in a name that is too long, and then the start of it.
-fn shorten(name: &str) -> String {
+pub fn shorten(name: &str) -> String {
     if name.chars().count() <= NAME_WIDTH {
         return name.into();
     }

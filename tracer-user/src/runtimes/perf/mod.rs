@@ -19,6 +19,10 @@ use crate::stacks::{Frame, Item, Language};
 /// A process that has neither file must not be searched for them at every unknown address.
 const SEARCH_PAUSE: Duration = Duration::from_millis(500);
 const MAX_FILE_BYTES: u64 = 256 << 20;
+/// A file is read in parts of this size, and given up at a longer line or record.
+const PART_BYTES: u64 = 8 << 20;
+const MAX_FUNCTIONS: usize = 2 << 20;
+const MAX_NAME_CHARACTERS: usize = 4096;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Function {
@@ -54,7 +58,8 @@ impl Log {
         let dump_name = format!("jit-{pid}.dump");
         let mappings = target.process.mappings().unwrap_or_default();
         let dump = mappings.into_iter().map(|mapping| mapping.path).find(|path| path.ends_with(&dump_name));
-        let open = |path: &Path| target.root.open(path).ok();
+        let uid = target.process.uid()?;
+        let open = |path: &Path| target.root.open_owned(path, uid).ok();
         if let Some(file) = dump.as_deref().and_then(open) {
             return Some(Self { file, unparsed: Vec::new(), jitdump: Some(jitdump::Parser::default()) });
         }
@@ -65,15 +70,21 @@ impl Log {
         Some(Self { file, unparsed: Vec::new(), jitdump: None })
     }
 
-    fn news(&mut self) -> Vec<Function> {
+    /// `None` when there is no more for now.
+    fn news(&mut self) -> Option<Vec<Function>> {
+        (self.unparsed.len() as u64 <= PART_BYTES).then_some(())?;
         let room = self.file.stream_position().map_or(0, |position| MAX_FILE_BYTES.saturating_sub(position));
-        let _ = (&self.file).take(room).read_to_end(&mut self.unparsed);
+        (&self.file)
+            .take(room.min(PART_BYTES))
+            .read_to_end(&mut self.unparsed)
+            .ok()
+            .filter(|count| *count > 0)?;
         let (functions, parsed) = match &mut self.jitdump {
             Some(parser) => parser.parse(&self.unparsed),
             None => parse_map(&self.unparsed),
         };
         self.unparsed = self.unparsed[parsed..].to_vec();
-        functions
+        Some(functions)
     }
 }
 
@@ -106,7 +117,11 @@ impl Function {
         };
         let line = self.lines[..self.lines.partition_point(|(start, ..)| *start <= pc)].last();
         let file = line.map(|(_, file, _)| &**file).or(file).map(str::to_owned);
-        Language::Jit.frame(name.into(), file, line.map(|(.., line)| *line))
+        Language::Jit.frame(
+            name.chars().take(MAX_NAME_CHARACTERS).collect(),
+            file,
+            line.map(|(.., line)| *line),
+        )
     }
 }
 
@@ -115,9 +130,9 @@ impl Perf {
         if self.log.is_none() && self.searched.is_none_or(|time| time.elapsed() > SEARCH_PAUSE) {
             (self.log, self.searched) = (Log::find(target), Some(Instant::now()));
         }
-        for function in self.log.iter_mut().flat_map(Log::news) {
+        for function in std::iter::from_fn(|| self.log.as_mut()?.news()).flatten() {
             let addresses = function.start..function.start.saturating_add(function.length);
-            if !addresses.is_empty() {
+            if !addresses.is_empty() && self.functions.len() < MAX_FUNCTIONS {
                 self.is_stale |= self.used.overlaps(&addresses);
                 self.functions.insert(addresses, Arc::new(function));
             }
@@ -190,6 +205,12 @@ impl Runtime for Perf {
         }
         Survey { is_stale: std::mem::take(&mut self.is_stale), ..Survey::default() }
     }
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(bytes: &[u8]) {
+    let functions = parse_map(bytes).0.into_iter().chain(jitdump::Parser::default().parse(bytes).0);
+    functions.for_each(|function| _ = function.frame(function.start));
 }
 
 #[cfg(test)]

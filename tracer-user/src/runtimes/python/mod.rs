@@ -2,7 +2,7 @@
 //! native frames.
 
 mod build;
-mod lines;
+pub mod lines;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,25 +1,34 @@
 //! The command line. Its names are a promise to users.
 
+pub mod habits;
+mod values;
+
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use crate::analysis::expand_hosts;
 use crate::host::allocator::Custom;
-use crate::ids::Pid;
-use crate::output::{Format, Weight};
+use crate::ledger::Filter;
+use crate::output::{Format, Split, Weight};
 use crate::units::{parse_duration, parse_percent, parse_size};
+use values::{
+    Hosts, Pids, parse_address, parse_age, parse_allocator, parse_cap, parse_id, parse_output, parse_pids,
+};
 
 const EXAMPLES: &str = "\
 Examples:
   sudo leakbpf --pid 4242 -d 30s              trace a running process for 30 s
-  sudo leakbpf -o flame.svg -- ./app input    run a command, and draw a flame graph
+  sudo leakbpf -o report.html -- ./app input  run a command, and write a report for a browser
   sudo leakbpf -p 4242 --record job.leakbpf   keep a recording until Ctrl-C
   sudo leakbpf --all -d 1m                    find what grows on this machine
   leakbpf report job.leakbpf                  read it later, without root
+  leakbpf diff job.leakbpf fixed.leakbpf      see whether a fix worked
 
 Exit status: 0 done, 1 failed, 2 wrong usage, 3 leak found; a failing COMMAND's own status wins.";
 
@@ -27,11 +36,10 @@ Exit status: 0 done, 1 failed, 2 wrong usage, 3 leak found; a failing COMMAND's 
 #[derive(Parser)]
 #[command(
     version,
-    override_usage = "leakbpf [OPTIONS] --pid <N[,N...]>\n       leakbpf [OPTIONS] -- <COMMAND> [ARG]...\n       leakbpf [OPTIONS] --all | --cgroup <PATH> | --container <ID> | --slurm-job <ID>\n       leakbpf report [OPTIONS] <FILE>...\n       leakbpf agent [OPTIONS]",
+    override_usage = "leakbpf [OPTIONS] --pid <N[,N...]>\n       leakbpf [OPTIONS] -- <COMMAND> [ARG]...\n       leakbpf [OPTIONS] --all | --cgroup <PATH> | --container <ID> | --slurm-job <ID>\n       leakbpf report [OPTIONS] <FILE>...\n       leakbpf diff [OPTIONS] <OLD> <NEW>\n       leakbpf top [OPTIONS] [FILE]...\n       leakbpf agent [OPTIONS]\n       leakbpf doctor",
     after_help = EXAMPLES,
     arg_required_else_help = true,
-    args_conflicts_with_subcommands = true,
-    subcommand_negates_reqs = true
+    args_conflicts_with_subcommands = true
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -44,12 +52,48 @@ pub struct Cli {
 pub enum Verb {
     /// Report from recordings, without root
     Report(ReportOptions),
+    /// Tell what changed between two recordings, and whether a fix worked
+    Diff(DiffOptions),
+    /// Watch processes, their sites and their stacks in the terminal, live or from recordings
+    Top(Box<TopOptions>),
     /// Audit this machine for good, and serve metrics
     Agent(AgentOptions),
+    /// Try what this kernel and these rights allow, and tell how to mend what they do not
+    Doctor(DoctorOptions),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
+    /// Be the helper that reads debug information
+    #[command(hide = true)]
+    Symbols,
+}
+
+/// Exits with status 2 on wrong usage.
+pub fn parse() -> Cli {
+    let cli = Cli::try_parse().unwrap_or_else(|mut error| {
+        let mistake = [ContextKind::InvalidArg, ContextKind::InvalidSubcommand]
+            .into_iter()
+            .find_map(|kind| error.get(kind));
+        if let Some(hint) = mistake.and_then(|argument| habits::hint(&argument.to_string())) {
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![hint.into()]));
+        }
+        error.exit()
+    });
+    if cli.verb.is_none() && !cli.trace.has_target() {
+        refuse("say what to trace: --pid N, -- COMMAND, --all, --cgroup, --container or --slurm-job");
+    }
+    cli
+}
+
+/// For wrong usage that the parser cannot see.
+pub fn refuse(problem: &str) -> ! {
+    Cli::command().error(ErrorKind::InvalidValue, problem).exit()
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("target").required(true).args(["pid", "command", "all", "cgroup", "container", "slurm_job"])))]
+#[command(group(ArgGroup::new("target").args(["pid", "command", "all", "cgroup", "container", "slurm_job"])))]
 pub struct TraceOptions {
     /// Trace running processes, with the children that they start from now on
     #[arg(short, long, value_name = "N[,N...]", num_args = 1.., value_parser = parse_pids)]
@@ -90,8 +134,67 @@ pub struct TraceOptions {
     #[arg(long, value_name = "FILE")]
     pub record: Option<PathBuf>,
 
+    /// Show only blocks and mappings of at least this age; a bare number is in milliseconds
+    #[arg(long, value_name = "TIME", value_parser = parse_age)]
+    older: Option<Duration>,
+
+    /// Show only blocks and mappings of at least this size
+    #[arg(short = 'z', long, value_name = "SIZE", value_parser = parse_size)]
+    min_size: Option<u64>,
+
+    /// Show only blocks and mappings of at most this size
+    #[arg(short = 'Z', long, value_name = "SIZE", value_parser = parse_size)]
+    max_size: Option<u64>,
+
     #[command(flatten)]
     pub output: OutputOptions,
+}
+
+impl TraceOptions {
+    pub fn has_target(&self) -> bool {
+        let groups = [&self.cgroup, &self.container, &self.slurm_job];
+        self.all
+            || !self.pid.is_empty()
+            || !self.command.is_empty()
+            || groups.iter().any(|group| group.is_some())
+    }
+
+    pub fn filter(&self) -> Filter {
+        if self.min_size.zip(self.max_size).is_some_and(|(least, most)| least > most) {
+            refuse("--min-size is above --max-size, which leaves nothing; swap them");
+        }
+        let older_ms = self.older.map(|age| age.as_millis() as u64);
+        Filter { older_ms, min_bytes: self.min_size, max_bytes: self.max_size }
+    }
+}
+
+#[derive(Args)]
+pub struct TopOptions {
+    /// Recordings, or folders of them [default without a target: --all]
+    #[arg(value_name = "FILE", conflicts_with_all = ["target", "record", "duration", "older", "min_size", "max_size"])]
+    pub files: Vec<PathBuf>,
+
+    #[command(flatten)]
+    pub trace: TraceOptions,
+}
+
+#[derive(Args)]
+pub struct DiffOptions {
+    /// The earlier recording, or a folder of them
+    pub old: PathBuf,
+
+    /// The later one
+    pub new: PathBuf,
+
+    #[command(flatten)]
+    pub output: OutputOptions,
+}
+
+#[derive(Args)]
+pub struct DoctorOptions {
+    /// The format on standard output
+    #[arg(long, default_value = "text", value_parser = ["text", "json"])]
+    pub format: String,
 }
 
 #[derive(Args)]
@@ -105,11 +208,11 @@ pub struct ProbingOptions {
     pub max_overhead: f64,
 
     /// The collector's memory cap; at it, any mode keeps a sample of the blocks
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_cap)]
     pub max_memory: u64,
 
     /// Also trace the allocator whose PREFIXmalloc and PREFIXfree are in a file whose name has LIB (repeatable)
-    #[arg(long, value_name = "LIB:PREFIX", value_parser = parse_allocator)]
+    #[arg(short = 'O', long, visible_alias = "obj", value_name = "LIB[:PREFIX]", value_parser = parse_allocator)]
     pub allocator: Vec<Custom>,
 
     /// Also look here for separate debug files (repeatable)
@@ -132,7 +235,7 @@ pub struct AgentOptions {
     pub rotate: Duration,
 
     /// Remove this host's oldest files there beyond this size
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_cap)]
     pub max_disk: u64,
 
     /// Leave out of the verdict the stacks that match a pattern in this file (repeatable)
@@ -160,8 +263,8 @@ pub struct ReportOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputOptions {
-    /// Write a report to this file (repeatable); .txt, .json, .folded, .svg or .pb.gz picks the format; %h is the host and %p the pid
-    #[arg(short, long = "output", value_name = "FILE")]
+    /// Write a report to this file (repeatable); .html, .txt, .json, .svg, .folded or .pb.gz picks the format; %h is the host and %p the pid
+    #[arg(short, long = "output", value_name = "FILE", value_parser = PathBufValueParser::new().try_map(parse_output))]
     pub outputs: Vec<PathBuf>,
 
     /// The format on standard output, and of files with another extension [default: text]
@@ -172,9 +275,13 @@ pub struct OutputOptions {
     #[arg(short = 'T', long, value_name = "N", default_value = "10")]
     pub top: usize,
 
-    /// What the widths in folded and SVG output stand for
+    /// What the widths in a flame graph stand for
     #[arg(long, value_enum, default_value = "retained")]
     pub weight: Weight,
+
+    /// What a flame graph keeps apart [default: process, if there are several]
+    #[arg(long, value_enum)]
+    pub split: Option<Split>,
 
     /// Leave out of the verdict the stacks that match a pattern in this file (repeatable)
     #[arg(long, value_name = "FILE")]
@@ -199,43 +306,4 @@ impl Mode {
     pub fn name(self) -> String {
         self.to_possible_value().expect("no mode is hidden").get_name().to_owned()
     }
-}
-
-#[derive(Clone)]
-pub struct Hosts(pub Vec<String>);
-
-#[derive(Clone)]
-pub struct Pids(pub Vec<Pid>);
-
-/// Commas or white space separate them, so that the output of pgrep or pidof will do.
-fn parse_pids(text: &str) -> Result<Pids, String> {
-    let words = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
-    let pids: Option<Vec<Pid>> = words
-        .map(|word| word.parse::<i32>().ok().filter(|pid| *pid > 0).map(|pid| Pid(pid as u32)))
-        .collect();
-    pids.filter(|pids| !pids.is_empty())
-        .map(Pids)
-        .ok_or_else(|| "give a process id, such as ps or pgrep prints".into())
-}
-
-fn parse_allocator(text: &str) -> Result<Custom, String> {
-    let parts =
-        text.rsplit_once(':').map(|(path, prefix)| (path.rsplit('/').next().unwrap_or(path).trim(), prefix));
-    let (library, prefix) = parts
-        .filter(|(library, _)| !library.is_empty())
-        .ok_or("give a library and the prefix of its malloc and free, such as libarrow:je_arrow_")?;
-    Ok(Custom { library: library.into(), prefix: prefix.trim().into() })
-}
-
-fn parse_id(text: &str) -> Result<String, String> {
-    // Kubernetes gives a container as `containerd://ID`.
-    let id = text.trim().rsplit("://").next().unwrap_or_default();
-    if id.is_empty() { Err("give an id, as docker ps or squeue prints it".into()) } else { Ok(id.into()) }
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let port = text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>();
-    port.map(|port| SocketAddr::from(([127, 0, 0, 1], port)))
-        .or_else(|_| text.parse())
-        .map_err(|_| "give a port, or an address and a port, such as 9477 or 0.0.0.0:9477".into())
 }

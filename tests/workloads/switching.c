@@ -1,0 +1,36 @@
+// An allocator that yields to another coroutine in the middle of each call, and that one allocates too.
+#include <ucontext.h>
+
+#include "workload.h"
+
+void *__libc_malloc(size_t), __libc_free(void *);
+
+static ucontext_t contexts[2];
+static int running, is_switching;
+static char second_stack[64 * KIB];
+
+SITE void *malloc(size_t size) {
+    if (is_switching) {
+        running = !running;
+        swapcontext(&contexts[!running], &contexts[running]);
+    }
+    return keep(__libc_malloc(size));
+}
+
+SITE void free(void *block) { __libc_free(block), keep(NULL); }
+
+SITE void kept(void) { filled(malloc(50000), 50000); }
+
+static void second(void) {
+    for (;;) kept();
+}
+
+int main(void) {
+    getcontext(&contexts[1]);
+    contexts[1].uc_stack = (stack_t){.ss_sp = second_stack, .ss_size = sizeof second_stack};
+    makecontext(&contexts[1], second, 0);
+    ready();
+    is_switching = 1;
+    for (int turn = 0; turn < 100; turn++) kept();
+    done();
+}
