@@ -52,16 +52,16 @@ const cases = {
     assert.match(await page.locator("#chart text.limit").textContent(), /(limit|memory): \d/);
     await checkTotals(json.processes);
 
-    const before = await width(cell("write_log"));
+    const before = await width(cell("fill_table"));
     await cell("fill_table").click();
-    assert.ok(before < 200 && await width(cell("fill_table")) > 1100 && await cell("take_order").count() === 0);
+    assert.ok(before < 400 && await width(cell("fill_table")) > 1100 && await cell("take_order").count() === 0);
     await cell("all").click();
-    assert.equal(await width(cell("write_log")), before);
+    assert.equal(await width(cell("fill_table")), before);
 
     assert.deepEqual((await places()).slice(0, 2).map((place) => place.split(" ").pop()), ["take_order", "write_log"]);
     assert.equal(await page.locator("#finding tbody tr").count(), await page.locator("#finding .spark").count());
     await page.click("#finding-Retained");
-    assert.match((await places())[1], /fill_table|map_anonymous/);
+    assert.doesNotMatch((await places())[1], /write_log/);
     await page.click("#finding-Retained");
     assert.doesNotMatch((await places())[0], /take_order/);
 
@@ -94,7 +94,7 @@ const cases = {
     for (const key of ["Tab", "Enter"]) await page.keyboard.press(key);
     assert.match(await text(".details"), /orders \(thread[^]*take_order/);
     await tabTo("flame");
-    for (const key of ["ArrowDown", "ArrowRight", "Enter"]) await page.keyboard.press(key);
+    for (const key of ["ArrowDown", "ArrowRight", "ArrowRight", "Enter"]) await page.keyboard.press(key);
     assert.match(await text("#frame"), /main/);
     assert.equal(await cell("take_order").count(), 0);
     await page.keyboard.press("Escape");

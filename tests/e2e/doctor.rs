@@ -9,7 +9,8 @@ use crate::support::*;
 
 fn examine(command: &mut Command) -> (Option<i32>, impl Fn(&str) -> Value + use<>) {
     let output = command.args(["doctor", "--format", "json"]).output().unwrap();
-    let checkup: Value = serde_json::from_slice(&output.stdout).expect(&said(&output));
+    let checkup: Value =
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", said(&output)));
     assert_eq!(checkup["can_trace"], output.status.success());
     let checks = checkup["checks"].as_array().unwrap().clone();
     assert!(checks.iter().all(|check| check["remedy"].is_string()

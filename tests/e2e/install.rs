@@ -23,8 +23,12 @@ fn run(command: &mut Command) -> String {
 
 fn check_traces(program: &Path) {
     let mut command = Command::new(program);
-    command.current_dir("/").env_clear().args(["--mode", "exact", "--format", "json", "--"]);
-    let report = Report::of_success(&command.arg(Workload::Simple.path()).arg("0").output().unwrap());
+    command.current_dir("/").env_clear().args(["--mode", "exact", "--format", "json", "--pid"]);
+    let mut target = Target::start(&mut Workload::Simple.command());
+    let tracer = Tracer::start(command.arg(target.pid().to_string()));
+    target.go();
+    target.wait_until_done();
+    let report = tracer.stop();
     assert_eq!(report.process().retained("heap", "kept"), (100_000, 100));
     assert!(
         report.process().heap_site("kept").stack[0].line.is_some()

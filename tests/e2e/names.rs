@@ -15,7 +15,8 @@ fn hostile_names_of_processes_threads_symbols_and_paths() {
     let mut objcopy = Command::new("objcopy");
     objcopy
         .args(["--strip-debug", "--redefine-sym"])
-        .arg(OsStr::from_bytes(b"renamed=</script><i>;\"'\n\x1b[2J\xff 7"));
+        .arg(OsStr::from_bytes(b"renamed=</script><i>;\"'\n\x1b[2J 7"));
+    objcopy.arg("--redefine-sym").arg(OsStr::from_bytes(b"main=\xff"));
     assert!(objcopy.arg(Workload::Names.path()).arg(&copy).status().unwrap().success());
     let mut targets = [Target::start(&mut Workload::Names.command()), Target::start(&mut Command::new(copy))];
     let recording = folder.path().join("names.leakbpf");

@@ -34,7 +34,7 @@ fn check(case: &str, modes: &[&str]) {
             notes.contains("seccomp") || (*mode == "auto" && notes.contains("To stay within its budget"));
         assert!(
             process.retained("heap", "afterwards") == (30_000, 10) || is_excused,
-            "in {mode} mode: {process:#?}"
+            "in {mode} mode: {process:?}"
         );
     }
 }
@@ -72,7 +72,11 @@ fn it_installs_a_seccomp_filter_during_the_trace() {
 fn an_allocator_that_switches_stacks_gets_no_probes_and_the_report_says_why() {
     let report = trace(&mut Workload::Switching.command(), &["--mode", "exact"]);
     assert!(report.process().rest["notes"].to_string().contains("may switch stacks"));
-    assert!(report.process().total("pages") > 8 * MIB && report.process().total("heap") == 0);
+    assert_eq!(
+        report.process().retained("heap", "kept"),
+        (199 * 50_000, 199),
+        "the C library beneath it is traced"
+    );
 }
 
 #[test]

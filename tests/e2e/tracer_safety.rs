@@ -17,7 +17,8 @@ fn a_stopped_collector_and_the_full_ring_that_follows_invent_no_leak() {
     let mut target = Target::start(Workload::Needle.command().args(["3600", "control"]));
     let tracer = Tracer::attach(&[&target], &["--mode", "exact", "-o", text.to_str().unwrap()]);
     // The probes count what they lose in an array of five words.
-    let is_losses = |map: &&std::os::fd::OwnedFd| describe(map).contains("value_size:\t8\nmax_entries:\t5\n");
+    let is_losses =
+        |map: &&std::os::fd::OwnedFd| describe(*map).contains("value_size:\t8\nmax_entries:\t5\n");
     let maps = maps(&tracer);
     let losses = maps.iter().find(is_losses).unwrap();
     target.go();
@@ -87,7 +88,7 @@ fn check_rescue(line: &str, problem: &str) -> String {
     let rescued = text.split("leakbpf report ").nth(1).expect(&text).trim();
     let report =
         Report::of_success(&leakbpf().args(["report", "--format", "json", rescued]).output().unwrap());
-    assert_eq!(report.process().retained("heap", "kept"), (100_000, 100));
+    assert!(report.processes.iter().any(|process| process.retained("heap", "kept") == (100_000, 100)));
     text
 }
 

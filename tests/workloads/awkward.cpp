@@ -11,6 +11,7 @@
 #include <ucontext.h>
 
 #include <atomic>
+#include <initializer_list>
 #include <new>
 
 #include "workload.h"
@@ -140,7 +141,7 @@ static void vforks() {
 
 static void dlclose_and_again() {
     for (int turn = 0; turn < 10 * SCALE; turn++) {
-        // The second is an allocator, which gets probes of its own while it is there.
+        // The second is an allocator.
         for (const char *path : {getenv("LIBRARY"), getenv("WRAPPER")}) {
             void *library = dlopen(path, RTLD_NOW);
             CHECK(library != nullptr);

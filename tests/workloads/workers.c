@@ -12,8 +12,10 @@ SITE void take_order(void) {
     void *order = filled(malloc(64 * KIB), 64 * KIB);  // LINE order
 #ifdef FIXED
     free(order);
-#endif
+#else
     keep(order);
+#endif
+    keep(NULL);
 }
 
 SITE void write_log(void) {

@@ -129,6 +129,9 @@ HeapProbes::On { late_us, .. } if *late_us > 0 => notes.push(format!(
         )),
         _ => {}
     }
+    if let HeapProbes::On { left_out: Some(reason), .. } = &latest.heap_probes {
+        notes.push(format!("One allocator got no probes: {reason}."));
+    }
     for runtime in report.runtimes.iter().filter(|runtime| !runtime.supported) {
         notes.push(format!(
             "leakbpf cannot read this build of {} {}, so its stacks have native frames only.",

@@ -41,7 +41,7 @@ pub fn snapshot(ms: u64, site_bytes: &[u64]) -> Snapshot {
         started: Time(0),
         time: Time(ms),
         ended: None,
-        heap_probes: HeapProbes::On { allocator: "libc.so.6".into(), late_us: 0 },
+        heap_probes: HeapProbes::On { allocator: "libc.so.6".into(), late_us: 0, left_out: None },
         cost: Cost::default(),
         account: Account {
             now: Counters { anonymous: total, ..Counters::default() },

@@ -238,7 +238,12 @@ fn thirds(floor: &[Point]) -> [f64; 3] {
 /// The mean, unless one third stands out, as it does with a single large allocation.
 fn usual(mut thirds: [f64; 3]) -> f64 {
     thirds.sort_by(f64::total_cmp);
-    if thirds[2] <= 2.0 * thirds[1] { thirds.iter().sum::<f64>() / 3.0 } else { thirds[1] }
+    let do_two_agree = thirds[0] >= 0.9 * thirds[1];
+    if thirds[2] <= thirds[1] * if do_two_agree { 1.25 } else { 2.0 } {
+        thirds.iter().sum::<f64>() / 3.0
+    } else {
+        thirds[1]
+    }
 }
 
 #[cfg(test)]

@@ -32,8 +32,8 @@ pub struct Code {
     /// Every module that has a language runtime.
     pub runtimes: Vec<(Arc<Binary>, Placed)>,
     pub has_go: bool,
-    /// How often it has mapped something that bears on its heap probes.
-    pub changes: u32,
+    /// Why one that it has is not among `allocators`.
+    pub unsafe_allocator: Option<String>,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
 }
@@ -63,7 +63,7 @@ impl Code {
             allocators: Vec::new(),
             runtimes: Vec::new(),
             has_go: false,
-            changes: 0,
+            unsafe_allocator: None,
             loader: None,
             last_miss: None,
         }
@@ -78,24 +78,15 @@ impl Code {
         Process::find(self.pid).filter(|process| process.existed_at(Duration::from_nanos(self.seen_ns)))
     }
 
-    /// Why a return probe on its allocators could crash it, if one could.
-    pub fn danger(&self) -> Option<String> {
-        if self.has_go {
-            return Some("it is a Go program, which return probes can crash".into());
-        }
-        let unknown = self
-            .allocators
-            .iter()
-            .find(|binary| binary.allocator.as_ref().is_some_and(|found| !found.is_known))?;
-        let is_able =
-            self.allocators.iter().flat_map(|binary| &binary.allocator).any(|found| found.switches_stacks)
-                || self.map.modules().any(|module| module.uses_coroutines());
-        is_able.then(|| {
-            format!(
-                "the allocator in {} may switch stacks, which a return probe would turn into a crash",
-                unknown.module.name()
-            )
-        })
+    /// A return probe crashes a thread that changes its stack before it returns. An allocator that is not a known one
+    /// could do that itself, or through a hook of the program's.
+    fn may_switch_stacks(&self, binary: &Binary) -> bool {
+        let has_hooks =
+            || self.map.modules().any(|module| module.interpreter().is_some() && module.uses_coroutines());
+        binary
+            .allocator
+            .as_ref()
+            .is_some_and(|found| !found.is_known && (found.switches_stacks || has_hooks()))
     }
 
     /// The inode of the file that has glibc's allocator, if no other can be serving the process.
@@ -117,17 +108,23 @@ impl Code {
 
     fn place(&mut self, span: Span, binary: &Arc<Binary>, start: u64) {
         self.map.insert(span.clone(), Arc::clone(&binary.module), start);
-        let before = (self.allocators.len(), self.has_go);
+
         self.has_go |= binary.is_go;
         if binary.runtime.is_some() && !self.runtimes.iter().any(|(known, _)| Arc::ptr_eq(known, binary)) {
             let placed =
                 Placed { module: Arc::clone(&binary.module), bias: span.start.0.wrapping_sub(start) };
             self.runtimes.push((Arc::clone(binary), placed));
         }
-        if binary.allocator.is_some() && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary)) {
+        if self.may_switch_stacks(binary) {
+            self.unsafe_allocator = Some(format!(
+                "the allocator in {} may switch stacks, which a return probe would turn into a crash",
+                binary.module.name()
+            ));
+        } else if binary.allocator.is_some()
+            && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary))
+        {
             self.allocators.push(Arc::clone(binary));
         }
-        self.changes += u32::from((self.allocators.len(), self.has_go) != before || self.danger().is_some());
     }
 
     /// After a chroot, the kernel's path for a file still starts at the tracer's root.

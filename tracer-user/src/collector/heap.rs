@@ -7,6 +7,7 @@ use super::governor::Governor;
 use super::modules::Binary;
 
 use crate::host::Process;
+use crate::ids::Pid;
 use crate::ledger::HeapProbes;
 use crate::probes::{Attachment, Probes, monotonic_ns, return_probes};
 
@@ -20,13 +21,16 @@ pub struct Heap {
 struct Probed {
     binary: Arc<Binary>,
     since_ns: u64,
-    attachment: Attachment,
+    /// The thread through which they were attached.
+    thread: Pid,
+    _attachment: Attachment,
 }
 
 /// Why a process must not get heap probes.
 fn danger(code: &Code, governor: &Governor) -> Option<String> {
     let has_filter = || code.process().is_some_and(|process| process.has_seccomp_filter());
-    code.danger().or_else(|| return_probes().danger(has_filter, !governor.has_budget()).map(Into::into))
+    let go = code.has_go.then_some("it is a Go program, which return probes can crash");
+    go.or_else(|| return_probes().danger(has_filter, !governor.has_budget())).map(Into::into)
 }
 
 impl Heap {
@@ -35,11 +39,10 @@ impl Heap {
         Self { late_us: None, ..self }
     }
 
-    /// Whether the thread that its probes are tied to has ended.
+    /// Whether the thread that its probes are tied to has ended. Perf uprobes stop at once then, and multi links as
+    /// soon as any tracer takes a probe off the same instruction.
     pub fn has_stopped(&self, process: Process) -> bool {
-        self.probed
-            .iter()
-            .any(|probed| probed.attachment.tied_to.is_some_and(|thread| thread != process.live_thread))
+        self.probed.iter().any(|probed| probed.thread != process.live_thread)
     }
 
     pub fn detach(&mut self) {
@@ -80,7 +83,12 @@ impl Heap {
                     let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
                     code.process().map_or_else(ended, |_| failure())
                 })?;
-            self.probed.push(Probed { binary: Arc::clone(binary), since_ns: monotonic_ns(), attachment });
+            self.probed.push(Probed {
+                binary: Arc::clone(binary),
+                since_ns: monotonic_ns(),
+                thread: process.live_thread,
+                _attachment: attachment,
+            });
         }
         Ok(())
     }
@@ -96,7 +104,9 @@ impl Heap {
             return if probes.are_loaded() { HeapProbes::Off } else { HeapProbes::NoRights };
         }
         if code.allocators.is_empty() && !code.has_go {
-            return HeapProbes::Unavailable { reason: "no allocator was found in it".into() };
+            return HeapProbes::Unavailable {
+                reason: code.unsafe_allocator.clone().unwrap_or("no allocator was found in it".into()),
+            };
         }
         let attached = match danger(code, governor) {
             Some(danger) => Err(danger),
@@ -114,6 +124,6 @@ impl Heap {
         let late_us =
             *self.late_us.get_or_insert(needed_ns.map_or(0, |needed| since_ns.saturating_sub(needed) / 1000));
         let names: Vec<String> = code.allocators.iter().map(|binary| binary.module.name()).collect();
-        HeapProbes::On { allocator: names.join(", "), late_us }
+        HeapProbes::On { allocator: names.join(", "), late_us, left_out: code.unsafe_allocator.clone() }
     }
 }

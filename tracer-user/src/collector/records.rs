@@ -65,10 +65,12 @@ impl Collector {
             Record::Thread { name } => Change::ThreadNamed { tid, name },
             Record::SyscallBegin(call) => Change::UnmapBegan { span: syscalls::released_span(&call), tid },
             Record::SyscallEnd(call) => {
-                let before = tracked.code.changes;
+                let state =
+                    |code: &Code| (code.allocators.len(), code.has_go, code.unsafe_allocator.is_some());
+                let before = state(&tracked.code);
                 let apply = |change| self.ledger.apply(id, time, change);
                 syscalls::translate(&call, time, tracked, &mut self.modules, apply);
-                if tracked.code.changes != before {
+                if state(&tracked.code) != before {
                     self.update_heap(id, Some(header.time_ns));
                 }
                 return self.start_languages(id);

@@ -144,7 +144,8 @@ impl Allocator {
 
         let basics = functions(&|name| name.ends_with("malloc") || name.ends_with("free"));
         let has = |prefix: &str, end| basics.iter().any(|found| found.name.strip_prefix(prefix) == Some(end));
-        let mut prefixes = [&PREFIXES[..], &customs].concat();
+        let mut prefixes = PREFIXES.to_vec();
+        prefixes.extend(customs.iter().filter(|prefix| !PREFIXES.contains(prefix)));
         prefixes.retain(|prefix| has(prefix, "malloc") && has(prefix, "free"));
         // CPython has a mimalloc of its own, and takes its objects from there by inlined code.
         prefixes.retain(|prefix| *prefix != "mi_" || module.exported("_PyRuntime").is_none());
@@ -170,7 +171,8 @@ impl Allocator {
         let is_musl = || module.symbol("_dlstart").or_else(|| module.symbol("__malloc_context")).is_some();
         let is_known = is_glibc || prefixes.iter().any(is_marked) || (prefixes == [""] && is_musl());
         let switches_stacks = !is_known
-            && module.code().and_then(|code| module.contents(&code)).is_some_and(flow::switches_stacks);
+            && (module.uses_coroutines()
+                || module.code().and_then(|code| module.contents(&code)).is_some_and(flow::switches_stacks));
         let mut allocator = Self {
             is_glibc,
             is_known,

@@ -113,6 +113,9 @@ pub enum HeapProbes {
     On {
         allocator: String,
         late_us: u64,
+        /// Why another allocator of its has none.
+        #[serde(default, skip_serializing_if = "is_default")]
+        left_out: Option<String>,
     },
     Unavailable {
         reason: String,

@@ -35,7 +35,11 @@ impl Subject {
         let mut ledger = Ledger::default();
         ledger.start(ID, Time(0), "app".into(), Start::Executed { replacing: None });
         let mut subject = Self(ledger);
-        subject.apply([Change::HeapProbes(HeapProbes::On { allocator: "libc".into(), late_us: 0 })]);
+        subject.apply([Change::HeapProbes(HeapProbes::On {
+            allocator: "libc".into(),
+            late_us: 0,
+            left_out: None,
+        })]);
         subject
     }
 

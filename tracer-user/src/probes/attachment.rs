@@ -10,11 +10,7 @@ use crate::lock;
 pub type Link = Box<dyn Send>;
 
 /// The probes on one allocator in one process. They stay until this is dropped or their tripwire is pulled.
-pub struct Attachment {
-    links: Arc<Mutex<Links>>,
-    /// The thread with which they silently stop, if there is one.
-    pub tied_to: Option<Pid>,
-}
+pub struct Attachment(Arc<Mutex<Links>>);
 
 struct Links {
     /// Each group is closed in its order by a thread of its own.
@@ -68,12 +64,12 @@ impl Registry {
         Self { tripwires: Tripwires::default(), alive: Some(alive), all_closed }
     }
 
-    pub fn adopt(&self, pid: Pid, tied_to: Option<Pid>, groups: Vec<Vec<Link>>) -> Attachment {
+    pub fn adopt(&self, pid: Pid, groups: Vec<Vec<Link>>) -> Attachment {
         let alive = self.alive.clone().expect("the sender is there until the drop");
-        let attachment = Attachment { links: Arc::new(Mutex::new(Links { groups, alive })), tied_to };
+        let attachment = Attachment(Arc::new(Mutex::new(Links { groups, alive })));
         let mut wires = lock(&self.tripwires.0);
         wires.retain(|_, attachments| attachments.iter().any(|links| links.strong_count() > 0));
-        wires.entry(pid).or_default().push(Arc::downgrade(&attachment.links));
+        wires.entry(pid).or_default().push(Arc::downgrade(&attachment.0));
         attachment
     }
 }

@@ -1,5 +1,5 @@
 //! Loads the heap probes for `uprobe_multi` links, which this release of aya lacks. They detach in milliseconds,
-//! where perf uprobes take a second, and they keep firing after the main thread has ended.
+//! where perf uprobes take a second.
 
 use std::collections::HashMap;
 use std::ffi::CString;

@@ -90,7 +90,7 @@ impl Uprobes {
                     Box::new(multi.link(name, file, &offsets, process.pid, name == RETURN_PROGRAM)?) as Link
                 ])
             };
-            return Ok(self.registry.adopt(process.pid, None, programs.map(link).collect::<Result<_>>()?));
+            return Ok(self.registry.adopt(process.pid, programs.map(link).collect::<Result<_>>()?));
         }
 
         load_perf_programs(ebpf)?;
@@ -105,10 +105,6 @@ impl Uprobes {
         }
         // Perf uprobes come off one at a time whoever asks, so the costliest go first.
         links.sort_by_key(|(rank, _)| *rank);
-        Ok(self.registry.adopt(
-            process.pid,
-            Some(process.live_thread),
-            vec![links.into_iter().map(|(_, link)| link).collect()],
-        ))
+        Ok(self.registry.adopt(process.pid, vec![links.into_iter().map(|(_, link)| link).collect()]))
     }
 }

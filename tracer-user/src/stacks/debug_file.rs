@@ -3,14 +3,36 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use object::Object;
+use object::{Object, ObjectSection};
 
 use super::Module;
 use super::elf::parse;
-use crate::host::{Root, map, path_from_bytes};
+use crate::host::{Root, map, path_from_bytes, reopening_path};
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 const MAX_SUMMED_BYTES: usize = 4 << 30;
+
+/// Whether a file names another for its debug information, and a pipe or a device is there. The library that reads
+/// DWARF would open that.
+pub fn leads_astray(file: &File) -> bool {
+    let search = || {
+        let (bytes, path) = (map(file).ok()?, std::fs::read_link(reopening_path(file)).ok()?);
+        let (elf, folder) = (parse(&bytes).ok()?, path.parent()?);
+        let is_astray = |(section, start): &(&str, usize)| {
+            let contents =
+                elf.section_by_name(section).and_then(|section| section.data().ok()?.get(*start..));
+            contents
+                .and_then(|contents| contents.split(|byte| *byte == 0).next())
+                .map(path_from_bytes)
+                .is_some_and(|name| {
+                    let places = [folder.join(&name), folder.join(".debug").join(&name), name];
+                    places.iter().any(|place| place.metadata().is_ok_and(|about| !about.is_file()))
+                })
+        };
+        Some([(".gnu_debuglink", 0), (".gnu_debugaltlink", 0), (".debug_sup", 3)].iter().any(is_astray))
+    };
+    search().unwrap_or(false)
+}
 
 /// A file is only taken if its build id, or else its checksum, matches.
 pub fn find(module: &Module, extra_directories: &[PathBuf]) -> Option<File> {

@@ -37,7 +37,7 @@ pub struct Module {
     /// As the target sees it, under `root`.
     pub path: PathBuf,
     pub root: Arc<Root>,
-    file: File,
+    pub(super) file: File,
     bytes: Mmap,
     fingerprint: Option<(u64, u32)>,
     uses_coroutines: OnceLock<bool>,

@@ -56,9 +56,11 @@ struct Known {
 impl Known {
     fn of(module: &Module, debug_directories: &[PathBuf]) -> Self {
         let debug_file = debug_file::find(module, debug_directories);
-        let sources = debug_file.iter().map(|file| (reopening_path(file), true));
+        let with_dwarf =
+            debug_file.iter().chain([&module.file]).filter(|file| !debug_file::leads_astray(file));
+        let sources = with_dwarf.map(|file| (reopening_path(file), true));
         // Damaged debug information still leaves the symbol table.
-        let sources = sources.chain([(module.handle(), true), (module.handle(), false)]).collect();
+        let sources = sources.chain([(module.handle(), false)]).collect();
         Self { _debug_file: debug_file, is_installed: ownership::is_installed(module), sources }
     }
 

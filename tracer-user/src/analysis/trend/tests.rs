@@ -101,3 +101,8 @@ fn memory_that_came_and_went_is_flat() {
 fn a_leak_after_an_early_release_grows() {
     assert_grows_at(trend(1, |t| if t < 2.0 { 500.0 } else { t }), 1.0, 0.05);
 }
+
+#[test]
+fn a_start_as_large_as_a_third_of_the_leak_does_not_inflate_its_rate() {
+    assert_grows_at(trend(1, |t| 9.0 * (t / 1.5).min(1.0) + t), 1.0, 0.05);
+}

@@ -52,16 +52,16 @@ export function showCluster(scope) {
   replace(section, [
     html("div", { class: "bar" }, [heading, html("p", { class: "quiet" }, [report.summary])]),
     tiles,
-    report.troubles.length > 0 && html("h3", {}, ["Nodes to look at"]),
-    troubleTable.show([
-      { name: "Node", style: "name", cell: ([name]) => name },
-      { name: "Why", style: "", cell: ([, why]) => why },
-    ], report.troubles),
     hasCauses && html("h3", {}, ["Causes"]),
     hasCauses && causeTable.show([
       { name: "Where", style: "name", cell: (cause) => html("code", {}, [cause.place]) },
       { name: "What", style: "", cell: (cause) => cause.details },
     ], causes),
+    report.troubles.length > 0 && html("h3", {}, ["Nodes to look at"]),
+    troubleTable.show([
+      { name: "Node", style: "name", cell: ([name]) => name },
+      { name: "Why", style: "", cell: ([, why]) => why },
+    ], report.troubles),
     Boolean(tiles || hasCauses) && html("h3", {}, [count(scope.onHost.length, "process")]),
     processTable.show([
       { name: "Verdict", style: "", cell: (row) => html("span", { class: `tag ${row.verdict}` }, [row.verdictName]), order: (row) => -Number(positions.get(row)) },

@@ -10,6 +10,7 @@ import { report, stackAt, stackList } from "./model.js";
  */
 
 const STACKS_IN_DETAILS = 5;
+const FEWEST_ROWS = 3;
 
 /** @type {Table<Row>} */
 const findingTable = new Table("finding", 10);
@@ -85,7 +86,10 @@ export function showFindings(scope) {
   const isNarrowed = scope.thread || scope.search;
   const caution = isNarrowed && rows.length ? ". The trend and the growth are those of the whole line." : "";
   byId("found").textContent = count(rows.length, "line") + caution;
-  findingTable.shown = findingTable.firstRows;
+  // Every program's loader holds a few pages, and those wait behind the button.
+  const least = rows.reduce((sum, row) => sum + row.resident, 0) / 200;
+  const notable = rows.filter((row) => row.finding.rate > 0 || row.resident >= least).length;
+  findingTable.shown = Math.min(Math.max(notable, FEWEST_ROWS), findingTable.firstRows);
   findingTable.show(columns.filter(({ name }) => name !== "Process" || report.processes.length > 1), rows);
   const nothing = isNarrowed ? "Nothing matches the filters." : "No site holds memory that was allocated during the trace.";
   replace(byId("rows"), [rows.length ? findingTable.element : html("p", { class: "quiet" }, [nothing])]);

@@ -142,7 +142,11 @@ function neighbour(key) {
 export function listenToFlame() {
   const container = byId("flame");
   const boxAt = (/** @type {Event} */ event) => flame.boxes[Number(/** @type {HTMLElement} */ (event.target).dataset.box)];
-  container.addEventListener("pointerover", (event) => describe(boxAt(event) ?? flame.current));
+  container.addEventListener("pointerover", (event) => {
+    const box = boxAt(event);
+    describe(box ?? flame.current);
+    box?.cell?.setAttribute("title", byId("frame").textContent ?? "");
+  });
   container.addEventListener("pointerleave", () => describe(flame.current));
   container.addEventListener("click", (event) => {
     const box = boxAt(event);

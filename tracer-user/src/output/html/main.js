@@ -49,8 +49,8 @@ function start() {
   const hosts = distinct(report.processes.map((process) => process.host));
   byId("about").textContent = hosts.length === 1 ? `Memory report from ${hosts[0][0]}` : `Memory report from ${hosts.length} hosts`;
   byId("quality").textContent = report.quality;
-  const gaps = report.troubles.length > 0 ? " See the nodes below." : "";
-  Object.assign(byId("warning"), { hidden: !report.isIncomplete, textContent: `This report is incomplete.${gaps} ${report.quality}` });
+  const gaps = report.troubles.length > 0 ? "Some nodes are missing or have gaps; they are listed below." : report.quality;
+  Object.assign(byId("warning"), { hidden: !report.isIncomplete, textContent: `This report is incomplete. ${gaps}` });
   offer("host", "all", hosts);
   select("weight").selectedIndex = report.weight;
   select("split").selectedIndex = report.split ?? Number(report.processes.length > 1 && hosts.length === 1);
