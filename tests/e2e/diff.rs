@@ -51,7 +51,7 @@ fn a_mended_leak_is_gone_and_the_one_that_moved_is_the_same() {
     };
     assert_eq!([&json["before"]["retained_bytes"], &json["after"]["retained_bytes"]], [column(1), column(0)]);
     let svg = said(&diff(&old, &new, &["--format", "svg"]));
-    assert!(svg.contains("<title>[shrank] (") && svg.contains("<title>take_order ("));
+    assert!(svg.contains("<title>[shrank] (") && svg.contains("<title>\u{2212} take_order ("));
 
     let known = folder.path().join("known.txt");
     std::fs::write(&known, "write_log").unwrap();

@@ -117,3 +117,26 @@ fn a_command_that_frees_before_it_exits_shows_its_peak() {
     assert_near("its holder", peak["sites"][0]["resident_bytes"].as_u64().unwrap(), 64 * MIB, MIB);
     assert!(String::from_utf8_lossy(&output.stdout).contains("The largest holders"));
 }
+
+#[test]
+fn a_musl_command_is_held_until_its_allocator_is_mapped() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("simple");
+    let mut link = Command::new("musl-gcc");
+    link.args(["-D_GNU_SOURCE", "-O2", "-Wl,--no-as-needed", "-o"])
+        .arg(&program)
+        .arg(sources().join("simple.c"));
+    assert!(link.arg(Workload::MuslBump.path()).status().unwrap().success());
+    let (output, report) = trace_command([program.into_os_string(), "0".into()]);
+    assert!(output.status.success());
+    assert_eq!(report.process().retained("heap", "kept"), (100_000, 100));
+}
+
+#[test]
+fn a_system_call_that_is_under_way_at_the_attach_invents_no_mapping() {
+    let target = Target::start(&mut Workload::Breaks.command());
+    for _ in 0..3 {
+        let report = Tracer::attach(&[&target], &["--mode", "pages"]).stop();
+        assert!(report.processes[0].total("mapping") <= 8 * MIB, "{:?}", report.processes[0].sites);
+    }
+}

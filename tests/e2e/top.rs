@@ -85,6 +85,8 @@ fn from_a_live_process_to_its_sites_to_a_stack() {
         screen.contains(&place) && screen.contains("thread logger") && screen.contains("\nwork "),
         "{screen}"
     );
+    terminal.press(&["f"]);
+    terminal.wait_for("clone");
     terminal.press(&["Left", "Left", "Space"]);
     assert!(terminal.wait_for("paused").contains("Verdict"));
     terminal.wait_for("ended after");

@@ -61,6 +61,9 @@ workloads! {
     Drip: "gcc" "drip.c" "",
     Rows: "gcc" "stories/rows.c" "",
     Workers: "gcc" "workers.c" "",
+
+    MuslBump: "musl-gcc" "bump.c" "-shared -fPIC",
+    Breaks: "gcc" "breaks.c" "",
     FixedWorkers: "gcc" "workers.c" "-DFIXED -O1",
     Branches: "gcc" "branches.c" "",
     Names: "gcc" "names.c" "",

@@ -109,7 +109,7 @@ pub struct Syscall {
     pub header: Header,
     pub number: u64,
     pub arguments: [u64; 4],
-    /// For `mmap`, the file offset. For `brk`, the break before the call.
+    /// For `mmap`, the file offset. For `brk`, the break before the call, or zero if its entry was not seen.
     pub extra: u64,
     pub result: u64,
     pub stack: u64,

@@ -54,8 +54,11 @@ fn process_exit(_: RawTracePointContext) {
     let (process, thread) = kernel::current_ids();
     // Before the filter: of two threads that end together, the first may already have removed the process.
     let _ = THREADS.remove(thread);
-    let Some(target) = targets::current_target().map(|target| *target) else { return };
+    let Some(target) = targets::current_target() else { return };
     let task = kernel::current_task();
+    // From Linux 6.16 the task still has its memory here, and nothing else need have counted it.
+    count_memory(&mut target.last, task);
+    let target = *target;
     let live_threads: u32 = field!(task, task_signal, signal_live);
     if live_threads != 0 || TARGETS.remove(process).is_err() || target.borrowed != 0 {
         return;

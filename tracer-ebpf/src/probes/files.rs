@@ -11,6 +11,8 @@ const MAX_STEPS: u32 = 64;
 const NAME_MAX: usize = 256;
 /// Components start in the first half of the buffer, so the verifier can see that each fits.
 const PATH_MAX: u64 = Bytes::MAX as u64 / 2;
+const FILE_TYPE: u32 = 0o170_000;
+const REGULAR_FILE: u32 = 0o100_000;
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 
 /// The `struct file` behind one of the current task's descriptors.
@@ -24,7 +26,9 @@ pub fn open_file(descriptor: u64) -> u64 {
 #[inline(always)]
 pub fn is_in_memory(file: u64) -> bool {
     let magic: u64 = field!(file, file_inode, inode_superblock, superblock_magic);
-    magic == TMPFS_MAGIC
+    // The devices in /dev have that magic too.
+    let mode: u32 = field!(file, file_inode, inode_mode);
+    magic == TMPFS_MAGIC && mode & FILE_TYPE == REGULAR_FILE
 }
 
 /// Sends the path from the root of the mount namespace. If that fails the collector asks procfs.

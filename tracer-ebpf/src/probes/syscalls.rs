@@ -87,7 +87,7 @@ fn syscall_exit(context: BtfTracePointContext) {
     let Some(mut traced) = Traced::within(target) else { return };
     let mut record = record(&traced, kind::SYSCALL_END, &registers, result as u64);
     if number == BRK {
-        record.extra = traced.thread.previous_break;
+        record.extra = core::mem::take(&mut traced.thread.previous_break);
     }
 
     let [_, _, third, flags] = record.arguments;

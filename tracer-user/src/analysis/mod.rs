@@ -92,6 +92,7 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
         reason: judgement.reason,
         growth_bytes_per_s: judgement.rate as i64,
         seconds_to_limit: None,
+        filling_bytes_per_s: verdict::filling_rate(history, judgement.rate) as i64,
         is_climbing: judgement.is_climbing,
         outlier: false,
         traced: !matches!(latest.heap_probes, HeapProbes::Watched | HeapProbes::NoRights),

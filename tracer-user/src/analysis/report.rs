@@ -108,6 +108,9 @@ pub struct ProcessReport {
     pub reason: String,
     pub growth_bytes_per_s: i64,
     pub seconds_to_limit: Option<f64>,
+    /// How fast it uses up its room. The holes that a leak leaves can make that more than its growth.
+    #[serde(skip)]
+    pub filling_bytes_per_s: i64,
     /// It grows steadily, whatever the verdict.
     #[serde(skip)]
     pub is_climbing: bool,
@@ -338,6 +341,11 @@ pub struct Finding {
 }
 
 impl ProcessReport {
+    /// Its rate if it grows steadily. A finding whose trend is unclear has a rate too, which says little.
+    pub fn climb_of(&self, finding: &Finding) -> i64 {
+        if self.sites[finding.sites[0]].trend == Shape::Growing { finding.growth_bytes_per_s } else { 0 }
+    }
+
     pub fn sites_of<'a>(&'a self, finding: &'a Finding) -> impl Iterator<Item = &'a Site> + Clone {
         finding.sites.iter().map(|index| &self.sites[*index])
     }

@@ -263,3 +263,15 @@ fn a_site_is_blamed_for_kept_objects_only_if_it_took_about_as_much() {
         assert!(found.growth_bytes_per_s.abs_diff(MIB as i64) < MIB / 10);
     }
 }
+
+#[test]
+fn the_holes_that_a_leak_leaves_bring_the_limit_closer() {
+    let holes = |snapshot: &mut Snapshot| {
+        let account = &mut process(snapshot).account;
+        account.free_heap = Some(FreeHeap { resident: account.now.anonymous, ..FreeHeap::default() });
+        account.now.anonymous *= 2;
+    };
+    let [with, without] = [judged(&trace(|t| vec![t], holes)), judged(&trace(|t| vec![t], |_| ()))];
+    assert_eq!((with.verdict, with.growth_bytes_per_s), (Verdict::Leak, without.growth_bytes_per_s));
+    assert!((without.seconds_to_limit.unwrap() / with.seconds_to_limit.unwrap() - 2.0).abs() < 0.01);
+}

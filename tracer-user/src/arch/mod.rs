@@ -13,11 +13,21 @@ pub const ELF_MACHINE: u16 = ::object::elf::EM_X86_64;
 /// The system call that return probes make the target issue, from Linux 6.11.
 pub const URETPROBE_SYSCALL: u32 = 335;
 
-/// Whether a thread that is stopped at a system call is setting its thread pointer. A dynamic loader does that
-/// once it has mapped the libraries, and before any of their code runs.
+/// Whether a thread that is stopped at a system call is setting its thread pointer. glibc's loader does that
+/// once it has mapped the libraries, and before any of their code runs. musl's does it first of all.
 pub fn sets_thread_pointer(registers: &libc::user_regs_struct) -> bool {
     const ARCH_SET_FS: u64 = 0x1002;
     registers.orig_rax == libc::SYS_arch_prctl as u64 && registers.rdi == ARCH_SET_FS
+}
+
+/// Has a thread that is stopped under ptrace stop again at `address`, by a debug register and with no change to its
+/// memory. `None` clears that.
+pub fn stop_at(thread: nix::unistd::Pid, address: Option<u64>) -> nix::Result<()> {
+    let set = |register: usize, value: u64| {
+        let offset = std::mem::offset_of!(libc::user, u_debugreg) + register * size_of::<u64>();
+        nix::sys::ptrace::write_user(thread, offset as _, value as _)
+    };
+    address.map_or(Ok(()), |address| set(0, address)).and_then(|()| set(7, address.is_some().into()))
 }
 
 pub fn instruction_pointer(registers: &libc::user_regs_struct) -> u64 {

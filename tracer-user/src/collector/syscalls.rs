@@ -76,6 +76,8 @@ pub fn translate(
                 apply(Change::BlockMapped { span: result.pages(third), by: block_by });
             }
         }
+        // The call was under way when the trace began. The next census finds what it did.
+        BRK if call.extra == 0 => {}
         // The kernel maps whole pages, and a call that fails returns the old break.
         BRK => match (Address(call.extra).page_end(), result.page_end()) {
             (old, new) if new > old => {

@@ -154,7 +154,8 @@ impl CensusTaker {
                 Backing::File if code.contains(&mapping.inode) => Mapper::Image,
                 _ => Mapper::Older,
             };
-            if !self.has_begun && self.is_glibc() && mapping.is_writable && mapping.is_labelled("") {
+            let is_plain = mapping.is_labelled("") || mapping.is_labelled("[anon: glibc: malloc]");
+            if !self.has_begun && self.is_glibc() && mapping.is_writable && is_plain {
                 let blocks = glibc::mapped_blocks(&mut PageReader::new(memory, true), &mapping.span);
                 regions.extend((!blocks.is_empty()).then_some((blocks, backing, Mapper::OlderBlock)));
             }

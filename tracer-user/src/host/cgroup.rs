@@ -110,7 +110,8 @@ impl Dialect {
 
     /// What a group uses that the kernel cannot drop.
     fn committed(&self, directory: &Path) -> u64 {
-        let cache = Fields::read(directory.join("memory.stat")).map_or(0, |stat| self.page_cache(&stat));
+        let cache = Fields::read(directory.join("memory.stat"))
+            .map_or(0, |stat| self.page_cache(&stat) + stat.number("slab_reclaimable").unwrap_or(0));
         number(directory, self.usage).unwrap_or(0).saturating_sub(cache)
     }
 }

@@ -225,17 +225,22 @@ impl<W: Words> Walker<'_, W> {
     }
 }
 
+/// From the size word of a block with a mapping of its own. From 2.43 on that leaves out the header.
+fn mapped_size(word: u64) -> Option<u64> {
+    let size = word.checked_sub(IS_MAPPED)?;
+    [size, size.checked_add(HEADER)?].into_iter().find(|size| *size > 0 && size.is_multiple_of(PAGE_SIZE))
+}
+
 /// The part at the start of an anonymous mapping that consists of large blocks with mappings of their own. The
 /// kernel merges such neighbours into one.
 pub fn mapped_blocks(words: &mut impl Words, mapping: &Span) -> Span {
     let mut end = mapping.start;
     while end < mapping.end
         && words.word(end.0) == Some(0)
-        && let Some(size) =
-            words.word(end.0 + 8).filter(|word| word % PAGE_SIZE == IS_MAPPED && *word > PAGE_SIZE)
-        && size - IS_MAPPED <= mapping.end - end
+        && let Some(size) = words.word(end.0 + 8).and_then(mapped_size)
+        && size <= mapping.end - end
     {
-        end = end + (size - IS_MAPPED);
+        end = end + size;
     }
     mapping.start..end
 }

@@ -85,14 +85,22 @@ impl Held {
         else {
             return Ok(());
         };
-        let mut pending = None;
+        let (mut pending, mut is_first, mut awaits_entry) = (None, true, false);
         loop {
             ptrace::syscall(self.pid.into(), pending.take())?;
             match self.next_stop()? {
                 None => return Ok(()),
                 Some(Signal::SIGTRAP) => {
                     let (address, registers) = position()?;
-                    if arch::sets_thread_pointer(&registers) || !loader.span.contains(&Address(address)) {
+                    let is_ready = arch::sets_thread_pointer(&registers);
+                    // Such a loader has mapped nothing yet, and runs no library's code before the program's entry.
+                    if std::mem::take(&mut is_first) && is_ready {
+                        awaits_entry = arch::stop_at(self.pid.into(), process.entry_point()).is_ok();
+                    }
+                    if (is_ready && !awaits_entry) || !loader.span.contains(&Address(address)) {
+                        if awaits_entry {
+                            arch::stop_at(self.pid.into(), None)?;
+                        }
                         return Ok(());
                     }
                 }

@@ -29,7 +29,8 @@ pub struct MemoryFiles(BTreeMap<(u64, bool), (Whereabouts, Creation)>);
 type Creation = Option<(Time, By)>;
 
 pub fn is_in_memory(path: &Path) -> bool {
-    statfs(path).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC)
+    // The devices in /dev have that magic too.
+    path.is_file() && statfs(path).is_ok_and(|system| system.filesystem_type() == TMPFS_MAGIC)
 }
 
 impl MemoryFiles {

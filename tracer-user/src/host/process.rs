@@ -197,12 +197,17 @@ impl Process {
 
     /// Where the kernel mapped the dynamic loader, if the program has one.
     pub fn loader_address(&self) -> Option<u64> {
+        self.auxiliary(libc::AT_BASE)
+    }
+
+    pub fn entry_point(&self) -> Option<u64> {
+        self.auxiliary(libc::AT_ENTRY)
+    }
+
+    fn auxiliary(&self, wanted: u64) -> Option<u64> {
         let vector = fs::read(self.path("auxv")).ok()?;
         let mut entries = vector.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
-        entries
-            .find(|[key, _]| *key == libc::AT_BASE)
-            .map(|[_, address]| address)
-            .filter(|address| *address != 0)
+        entries.find(|[key, _]| *key == wanted).map(|[_, address]| address).filter(|address| *address != 0)
     }
 
     pub fn has_seccomp_filter(&self) -> bool {

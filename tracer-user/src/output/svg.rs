@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use inferno::flamegraph::color::{BasicPalette, Palette};
-use inferno::flamegraph::{self, Options};
+use inferno::flamegraph::color::{BackgroundColor, BasicPalette, Color, Palette, PaletteMap};
+use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
 use super::{Style, Weight, folded};
 use crate::analysis::Report;
@@ -25,41 +25,51 @@ fn names(weight: Weight) -> (&'static str, &'static str) {
 }
 
 pub fn write(report: &Report, style: Style, to: &mut dyn Write) -> io::Result<()> {
-    let title = format!("{} after {}", names(style.weight).0, Seconds(report.duration_s));
-    draw(&folded::lines(report, style), title, None, style.weight, to)
+    let mut options = Options::default();
+    options.title = format!("{} after {}", names(style.weight).0, Seconds(report.duration_s));
+    options.colors = Palette::Basic(BasicPalette::Mem);
+    draw(&folded::lines(report, style), options, style.weight, to)
 }
 
 /// The usual differential graph has the widths of the later profile, in which a leak that was mended cannot be
 /// seen. This one has three towers, and each width is a true amount.
 pub fn write_diff(diff: &Diff, style: Style, to: &mut dyn Write) -> io::Result<()> {
-    let mut lines = Vec::new();
+    let (mut lines, mut colours) = (Vec::new(), PaletteMap::default());
+    let grey = Color::new(222, 226, 232);
     for (stack, [before, after]) in folded::changes(diff, style) {
-        // The second number gives the width, and its difference from the first the colour.
-        let (change, kept) = (before.abs_diff(after), before.min(after));
-        lines.extend((after > before).then(|| format!("[grew];{stack} 0 {change}")));
-        lines.extend((after < before).then(|| format!("[shrank];{stack} {} {change}", 2 * change)));
-        lines.extend((kept > 0).then(|| format!("[in both];{stack} {kept} {kept}")));
+        // Colours go by name, so each tower's names have a sign.
+        for (tower, sign, colour, amount) in [
+            ("[grew]", "+ ", Color::new(250, 150, 140), after.saturating_sub(before)),
+            ("[shrank]", "\u{2212} ", Color::new(145, 190, 245), before.saturating_sub(after)),
+            ("[in both]", "", grey, before.min(after)),
+        ] {
+            if amount > 0 {
+                let frames: Vec<String> = [tower.into()]
+                    .into_iter()
+                    .chain(stack.split(';').map(|name| format!("{sign}{name}")))
+                    .collect();
+                frames.iter().for_each(|name| _ = colours.insert(name, colour));
+                lines.push(format!("{} {amount}", frames.join(";")));
+            }
+        }
     }
+    colours.insert("", grey);
     let [before, after] = [diff.before.duration_s, diff.after.duration_s].map(Seconds);
-    let title = format!("{}: from a trace of {before} to one of {after}", names(style.weight).0);
-    draw(&lines, title, Some("Red grew and blue shrank, each by its width."), style.weight, to)
+    let mut options = Options::default();
+    options.title = format!("{}: from a trace of {before} to one of {after}", names(style.weight).0);
+    options.subtitle = Some("Red grew and blue shrank, each by its width. Grey is in both.".into());
+    options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
+    options.palette_map = Some(&mut colours);
+    draw(&lines, options, style.weight, to)
 }
 
-fn draw(
-    lines: &[String],
-    title: String,
-    subtitle: Option<&str>,
-    weight: Weight,
-    to: &mut dyn Write,
-) -> io::Result<()> {
+fn draw(lines: &[String], mut options: Options, weight: Weight, to: &mut dyn Write) -> io::Result<()> {
     if lines.is_empty() {
         return writeln!(to, "{EMPTY}");
     }
-    let mut options = Options::default();
-    (options.title, options.subtitle) = (title, subtitle.map(Into::into));
     options.count_name = names(weight).1.into();
-    options.colors = Palette::Basic(BasicPalette::Mem);
     options.deterministic = true;
+    options.text_truncate_direction = TextTruncateDirection::Right;
     // The library would hide the kind of an error in writing, such as a closed pipe.
     let mut image = Vec::new();
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut image)?;

@@ -3,8 +3,8 @@
 use nix::sys::signal::Signal;
 
 use super::printable;
-use crate::analysis::{Ended, NodeStatus, ProcessReport, Report, Verdict};
-use crate::ledger::Filter;
+use crate::analysis::{Ended, Kind, NodeStatus, ProcessReport, Report, Verdict};
+use crate::ledger::{Filter, Memory};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// In the order of `Breakdown::parts`.
@@ -43,6 +43,15 @@ pub fn time_left(process: &ProcessReport) -> String {
     }
 }
 
+/// What follows a place in a list, to tell its other memory from its blocks.
+pub fn sort_of(memory: Memory) -> &'static str {
+    match Kind::from(memory) {
+        Kind::Heap => "",
+        Kind::Mapping => " (mappings)",
+        Kind::Pages => " (pages)",
+    }
+}
+
 /// Nothing unless it is above zero.
 pub fn rate(bytes_per_s: i64) -> String {
     if bytes_per_s > 0 { format!("{}/s", Delta(bytes_per_s)) } else { String::new() }
@@ -72,9 +81,11 @@ pub fn explanation(process: &ProcessReport, report: &Report) -> String {
         .iter()
         .filter(|other| other.seconds_to_limit.is_some() && other.host == process.host);
     let pace = if process.seconds_to_limit.is_some() && growing.nth(1).is_some() {
-        "With the others that are growing,"
+        "With the others that are growing,".into()
+    } else if process.filling_bytes_per_s > process.growth_bytes_per_s {
+        format!("In all it takes {}/s more, and at that rate", Bytes(process.filling_bytes_per_s as u64))
     } else {
-        "At this rate"
+        "At this rate".into()
     };
     let limit = process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes).map(Bytes);
     let sentence =

@@ -139,11 +139,12 @@ fn sites(frame: &mut Frame, view: &View, area: Rect) {
     table(frame, area, columns, (&view.findings(), view.finding_position()), |finding| {
         let mark = if process.sites_of(finding).any(|site| site.estimated) { "~" } else { "" };
         vec![
-            number(words::rate(finding.growth_bytes_per_s)).red(),
+            number(words::rate(process.climb_of(finding))).red(),
             number(format!("{mark}{}", Bytes(finding.retained_bytes))),
             number(Bytes(finding.resident_bytes)),
             trend(&TrendLine::sum(process.sites_of(finding).map(|site| &site.line))),
-            stack::place(finding.frame.as_deref()).into(),
+            (stack::place(finding.frame.as_deref()) + words::sort_of(process.sites[finding.sites[0]].memory))
+                .into(),
         ]
     });
 }
@@ -152,19 +153,31 @@ fn frames(frame: &mut Frame, view: &mut View, area: Rect) {
     let Some((process, finding)) = view.process().zip(view.finding()) else { return };
     let position = view.site % finding.sites.len();
     let site = &process.sites[finding.sites[position]];
-    let cut = site.truncated.then(|| Row::new(["the rest of the stack is not known"]).italic());
-    let rows = site.stack.iter().map(|found| {
-        let texts = [stack::shorten(&found.function), stack::location(found)]
-            .map(|text| printable(&text).into_owned());
-        if is_users_code(found) { Row::new(texts).bold() } else { Row::new(texts).dim() }
-    });
-    let first =
-        view.first_frame.min((site.stack.len() + usize::from(site.truncated)).saturating_sub(view.page));
-    let figures = format!("{} {}", Bytes(site.retained_bytes), words::rate(site.growth_bytes_per_s));
-    let title = format!("Stack {} of {}: {figures}", position + 1, finding.sites.len());
-    let header = Row::new([title, finding::threads(&[site])]).bold().underlined();
-    let table = Table::new(rows.chain(cut).skip(first).take(view.page), [Fill(3), Fill(2)]);
-    frame.render_widget(table.header(header), area);
+    let rows: Vec<Line> = if view.is_unfolded {
+        let room = usize::from(area.width) * 2 / 3;
+        let row = |found: &std::sync::Arc<crate::stacks::Frame>| {
+            let (name, place) = (stack::shorten(&found.function), stack::location(found));
+            let line = Line::from(format!("{:room$.room$}  {}", printable(&name), printable(&place)));
+            if is_users_code(found) { line.bold() } else { line.dim() }
+        };
+        site.stack.iter().map(row).chain(site.truncated.then(|| stack::CUT.into())).collect()
+    } else {
+        stack::lines(&site.stack, site.truncated).into_iter().map(Line::from).collect()
+    };
+    let first = view.first_frame.min(rows.len().saturating_sub(view.page));
+    let title = format!(
+        "Stack {} of {}: {} in {}",
+        position + 1,
+        finding.sites.len(),
+        Bytes(site.retained_bytes),
+        finding::threads(&[site])
+    );
+    frame.render_widget(
+        Text::from_iter(
+            [Line::from(title.bold().underlined())].into_iter().chain(rows.into_iter().skip(first)),
+        ),
+        area,
+    );
     view.first_frame = first;
 }
 
@@ -221,7 +234,8 @@ fn keys(view: &View) -> Line<'static> {
         (view.level == Level::Processes, "Enter", "sites"),
         (view.level == Level::Sites, "Enter", "stack"),
         (view.level == Level::Stack, "↑↓", "scroll"),
-        (view.level == Level::Stack, "n", "next stack"),
+        (view.level == Level::Stack, "n", "next"),
+        (view.level == Level::Stack, "f", if view.is_unfolded { "fold" } else { "all frames" }),
         (view.level != Level::Processes, "Esc", "back"),
         (view.level != Level::Stack, "s", order),
         (view.level != Level::Stack, "/", if search.is_empty() { "find" } else { &search }),

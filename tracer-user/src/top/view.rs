@@ -48,6 +48,7 @@ pub struct View {
     /// Which of the finding's stacks is shown, and from which frame.
     pub site: usize,
     pub first_frame: usize,
+    pub is_unfolded: bool,
     /// How many rows the last drawing had room for.
     pub page: usize,
 }
@@ -57,7 +58,7 @@ fn process_key(process: &ProcessReport) -> ProcessKey {
 }
 
 fn finding_key(process: &ProcessReport, finding: &Finding) -> FindingKey {
-    (finding.frame.clone(), process.sites[finding.sites[0]].memory, finding.growth_bytes_per_s > 0)
+    (finding.frame.clone(), process.sites[finding.sites[0]].memory, process.climb_of(finding) > 0)
 }
 
 impl View {
@@ -111,7 +112,7 @@ impl View {
             self.is_found(Level::Sites, names.flatten().cloned())
         };
         let mut findings: Vec<_> = process.findings.iter().filter(is_found).collect();
-        self.sort(&mut findings, |finding| (finding.growth_bytes_per_s, finding.resident_bytes));
+        self.sort(&mut findings, |finding| (process.climb_of(finding), finding.resident_bytes));
         findings
     }
 
@@ -154,6 +155,7 @@ impl View {
                 (self.search, self.is_typing) = Default::default();
             }
             KeyCode::Tab | KeyCode::Char('n') => (self.site, self.first_frame) = (self.site + 1, 0),
+            KeyCode::Char('f') => (self.is_unfolded, self.first_frame) = (!self.is_unfolded, 0),
             KeyCode::Char('/') => self.is_typing = self.level != Level::Stack,
             KeyCode::Char(' ') => self.is_paused = self.is_live && !self.is_paused,
             KeyCode::Char('s') => {

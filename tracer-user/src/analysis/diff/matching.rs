@@ -60,7 +60,7 @@ fn lines(report: &Report) -> BTreeMap<Place, Vec<Line>> {
             });
             line.figures.retained_bytes += finding.retained_bytes;
             line.figures.resident_bytes += finding.resident_bytes;
-            line.figures.growth_bytes_per_s += finding.growth_bytes_per_s;
+            line.figures.growth_bytes_per_s += process.climb_of(finding);
             line.figures.count += process.sites_of(finding).map(|site| site.count).sum::<u64>();
             line.figures.estimated |= process.sites_of(finding).any(|site| site.estimated);
         }

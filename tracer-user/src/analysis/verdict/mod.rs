@@ -206,6 +206,12 @@ fn committed_trend(samples: &[Sample]) -> Trend {
     trend::classify(&series(samples, samples.iter().map(|sample| sample.committed as f64)), NOISE)
 }
 
+/// `rate`, unless the kernel's own counters rise clearly faster.
+pub fn filling_rate(history: &ProcessHistory, rate: f64) -> f64 {
+    let committed = committed_trend(judged_samples(history));
+    if committed.is_growing() && committed.rate > 1.2 * rate { committed.rate } else { rate }
+}
+
 /// Why steady growth may still be no leak.
 fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Option<String> {
     let (first, last) = (samples.first()?, samples.last()?);
@@ -246,7 +252,7 @@ pub fn forecast(processes: &mut [ProcessReport]) {
     let rates: Vec<_> = processes
         .iter()
         .filter(|found| is_growing(found))
-        .map(|found| (group(found), found.growth_bytes_per_s))
+        .map(|found| (group(found), found.filling_bytes_per_s))
         .collect();
     for process in
         processes.iter_mut().filter(|process| is_growing(process) && process.machine.memory_bytes > 0)

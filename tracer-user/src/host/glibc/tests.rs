@@ -100,3 +100,9 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn blocks_with_mappings_of_their_own_are_found_with_either_size_word() {
+    let mut image = Image([(HEAP + 8, 0x3002), (HEAP + 0x3008, 0x1ff2), (HEAP + 0x5008, 0x1001)].into());
+    assert_eq!(mapped_blocks(&mut image, &Address(HEAP).span(0x9000)), Address(HEAP).span(0x5000));
+}

@@ -89,6 +89,7 @@ struct Finding {
     figures: String,
     caveat: Option<&'static str>,
     estimated: bool,
+    sort: &'static str,
     rate: i64,
     line: String,
 }
@@ -260,7 +261,8 @@ fn describe(found: &analysis::Finding, process: &ProcessReport) -> Finding {
         figures: finding::figures(found, &sites, process.peak.rss_bytes),
         caveat: finding::caveat(sites[0]),
         estimated: sites.iter().any(|site| site.estimated),
-        rate: found.growth_bytes_per_s,
+        rate: process.climb_of(found),
+        sort: words::sort_of(sites[0].memory),
         line: line(&TrendLine::sum(sites.iter().map(|site| &site.line))),
     }
 }

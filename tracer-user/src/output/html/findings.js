@@ -65,7 +65,7 @@ function details({ process, finding, shares }, scope) {
 export function showFindings(scope) {
   const rows = findingRows(scope);
   const opener = (/** @type {Row} */ row) =>
-    button({ class: "plain", "aria-expanded": "false" }, [html("code", {}, [row.finding.place])], (self) => {
+    button({ class: "plain", "aria-expanded": "false" }, [html("code", {}, [row.finding.place]), html("span", { class: "quiet" }, [row.finding.sort])], (self) => {
       const [line, isOpen] = [self.closest("tr"), self.getAttribute("aria-expanded") === "true"];
       self.setAttribute("aria-expanded", String(!isOpen));
       if (isOpen) line?.nextElementSibling?.remove();

@@ -3,7 +3,7 @@ import { byId, html, input, select } from "./dom.js";
 
 /**
  * @typedef {{name: string, short: string, place: string, path: string, owner: "own" | "library" | "runtime" | "mark"}} Frame
- * @typedef {{place: string, figures: string, caveat: string?, estimated: boolean, rate: number, line: string}} Finding
+ * @typedef {{place: string, sort: string, figures: string, caveat: string?, estimated: boolean, rate: number, line: string}} Finding
  * @typedef {[node: number, thread: number, finding: number, amounts: number[]]} Share
  * @typedef {{place: string, details: string, verdict: string, processes: number[]}} Cause
  * @typedef {{

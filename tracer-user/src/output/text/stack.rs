@@ -7,6 +7,7 @@ use crate::analysis::is_users_code;
 use crate::stacks::{Frame, Language, is_in_runtime};
 use crate::units::Count;
 
+pub const CUT: &str = "... cut: the rest of the stack is not known";
 const MAX_LINES: usize = 16;
 const NAME_WIDTH: usize = 60;
 
@@ -104,7 +105,7 @@ pub fn lines(stack: &[Arc<Frame>], is_cut: bool) -> Vec<String> {
         lines.push(Line::Folded(format!("... {}", Count(hidden as u64, "outer frame"))));
     }
     if is_cut {
-        lines.push(Line::Folded("... cut: the rest of the stack is not known".into()));
+        lines.push(Line::Folded(CUT.into()));
     }
 
     let name = |frame: &Frame| printable(&shorten(&frame.function)).into_owned();
