@@ -73,7 +73,8 @@ const cases = {
     await page.selectOption("#split", "by thread");
     assert.ok(await width(cell("orders (thread")) > 500);
 
-    await page.reload();
+    await page.goto("about:blank");
+    await page.goto(url);
     await search("WRITE_LOG");
     assert.ok((await places()).every((place) => place.includes("write_log")) && (await places()).length > 0);
     assert.match(await text("#flame .match"), /^(write_log|$)/);
@@ -94,7 +95,7 @@ const cases = {
     for (const key of ["Tab", "Enter"]) await page.keyboard.press(key);
     assert.match(await text(".details"), /orders \(thread[^]*take_order/);
     await tabTo("flame");
-    for (const key of ["ArrowDown", "ArrowRight", "ArrowRight", "Enter"]) await page.keyboard.press(key);
+    for (const key of ["ArrowDown", "ArrowRight", "Enter"]) await page.keyboard.press(key);
     assert.match(await text("#frame"), /main/);
     assert.equal(await cell("take_order").count(), 0);
     await page.keyboard.press("Escape");
@@ -123,6 +124,13 @@ const cases = {
     await page.selectOption("#host", "");
     await page.locator("#processes button", { hasText: "on node1" }).click();
     await checkTotals(json.processes.filter((found) => found.host === "node1"));
+  },
+
+  async peak() {
+    assert.match(await text("#verdict"), /at its peak[^]*in spike/);
+    assert.match((await places())[0], /in spike/);
+    assert.ok(await width(cell("spike")) > 1100 && await total() >= 64 << 20);
+    await checkTotals(json.processes);
   },
 
   async large() {

@@ -46,6 +46,20 @@ fn merged_recordings_have_a_cluster_view() {
 }
 
 #[test]
+fn a_program_that_frees_all_as_it_exits_is_shown_at_its_peak() {
+    let folder = tempfile::tempdir().unwrap();
+    let recording = record(folder.path(), "node1", Workload::Hog.command().arg("spike"));
+    check("peak", &recording, &[]);
+    let folded = leakbpf()
+        .arg("report")
+        .arg(&recording)
+        .args(["--weight", "peak", "--format", "folded"])
+        .output()
+        .unwrap();
+    assert_near("the peak", crate::outputs::weight_through(&said(&folded), ";spike"), 64 * MIB, MIB);
+}
+
+#[test]
 fn fifty_thousand_sites() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("branches.leakbpf");

@@ -57,6 +57,9 @@ fn a_habit_that_means_something_else_here_gets_a_hint() {
         (&["--format", "json", "-o", "5s", "--", "true"], "--older 5s"),
         (&["-c", "./app"], "leakbpf -- COMMAND"),
         (&["5", "3"], "--interval 5"),
+        (&["-p", "2147483647", "5", "3"], "--interval 5"),
+        (&["/bin/true"], "leakbpf -- /bin/true"),
+        (&["report", "a", "--older", "1s"], "while tracing"),
         (&["-s", "10", "--", "true"], "--max-overhead"),
         (&["-z", "2k", "-Z", "1k", "--", "true"], "swap them"),
     ] {

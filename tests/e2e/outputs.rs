@@ -87,7 +87,7 @@ fn every_format_weight_and_split_has_the_totals_of_the_json() {
     assert_near("faults", weight_through(&faults, ";scratch;"), 40 * 100, 10);
 }
 
-fn weight_through(folded: &str, part: &str) -> u64 {
+pub fn weight_through(folded: &str, part: &str) -> u64 {
     let lines = folded.lines().filter(|line| line.contains(part));
     lines.map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap()).sum()
 }

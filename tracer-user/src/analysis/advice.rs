@@ -214,6 +214,9 @@ None => "Its allocator's records cannot be read, so freed memory that it keeps i
             }
         }
     }
+    if report.filtered_bytes > 0 {
+        notes.push(format!("The filter leaves {} out of the sites.", Bytes(report.filtered_bytes)));
+    }
     let suppressed = || report.sites.iter().filter(|site| site.suppressed);
     if suppressed().next().is_some() {
         let bytes = Bytes(suppressed().map(|site| site.retained_bytes).sum());

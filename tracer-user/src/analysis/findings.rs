@@ -30,6 +30,15 @@ pub fn headline(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
         .or(stack.first())
 }
 
+/// The next function of the user's beyond the headline.
+pub fn caller(stack: &[Arc<Frame>]) -> Option<&Arc<Frame>> {
+    let headline = headline(stack)?;
+    stack
+        .iter()
+        .skip_while(|frame| !Arc::ptr_eq(frame, headline))
+        .find(|frame| frame.function != headline.function && is_users_code(frame))
+}
+
 /// What sites with one cause have in common.
 pub fn cause(stack: &[Arc<Frame>], memory: Memory) -> impl Hash + Eq {
     (headline(stack).map(|frame| (&frame.function, &frame.file, frame.line)), memory)

@@ -10,7 +10,7 @@ use crate::ledger::{Breakdown, Held, Losses, ProcessSnapshot, SiteId, SiteSnapsh
 
 const MAX_SAMPLES: usize = 256;
 const MAX_ENDED_PROCESSES: usize = 1024;
-const PEAK_SITES: usize = 10;
+const PEAK_SITES: usize = 256;
 /// A site that holds nothing now is remembered if it once held this much.
 const MEMORABLE_BYTES: u64 = 64 << 10;
 
@@ -145,7 +145,14 @@ impl History {
         let mut stacks = BTreeSet::new();
         for process in self.processes() {
             stacks.extend(process.faults.keys().map(|(stack, _)| *stack));
-            stacks.extend(process.peak.sites.iter().map(|site| site.id.stack));
+            stacks.extend(
+                process
+                    .peak
+                    .sites
+                    .iter()
+                    .flat_map(|site| [Some(site.id.stack), site.held.touched_by])
+                    .flatten(),
+            );
             stacks.extend(
                 process.sites.iter().flat_map(|(id, site)| [Some(id.stack), site.held.touched_by]).flatten(),
             );
@@ -163,6 +170,20 @@ impl ProcessHistory {
             sites: BTreeMap::new(),
             peak: Peak::default(),
             faults: BTreeMap::new(),
+        }
+    }
+
+    /// As it stood at its peak, with the largest sites only.
+    pub fn at_peak(&self) -> Self {
+        let time = self.peak.time.max(self.latest.started);
+        let site = |site: &SiteSnapshot| {
+            let burdens = self.sites.get(&site.id).map(|known| known.burdens.clone()).unwrap_or_default();
+            (site.id, SiteHistory { held: site.held.clone(), burdens })
+        };
+        Self {
+            samples: self.samples.iter().take_while(|sample| sample.time <= time).cloned().collect(),
+            sites: self.peak.sites.iter().map(site).collect(),
+            ..Self::new(ProcessSnapshot { time, ended: None, ..self.latest.clone() })
         }
     }
 
@@ -184,7 +205,13 @@ impl ProcessHistory {
                 self.sites.remove(&id);
             }
         }
-        self.latest = latest;
+        // The peak's sites may be all that is left of a thread.
+        let names = std::mem::replace(&mut self.latest, latest).threads;
+        for (tid, _) in self.peak.sites.iter().flat_map(|site| &site.held.threads) {
+            if let Some(name) = names.get(tid) {
+                self.latest.threads.entry(*tid).or_insert_with(|| name.clone());
+            }
+        }
         self.samples.push(self.sample());
         self.update_peak();
         if self.samples.len() > MAX_SAMPLES {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, TrendLine, Verdict,
+    About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, Verdict,
     expand_hosts, verdict,
 };
 use crate::ledger::{Filter, Losses};
@@ -31,10 +31,10 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn of(trace: &Trace, suppressions: &Suppressions) -> Self {
+    pub fn of(trace: &Trace, suppressions: &Suppressions, has_detail: bool) -> Self {
         let history = &trace.history;
         let mut processes: Vec<_> =
-            history.processes().map(|found| super::process(trace, found, suppressions)).collect();
+            history.processes().map(|found| super::process(trace, found, suppressions, has_detail)).collect();
         verdict::forecast(&mut processes);
         let lost = history.losses.total();
         let node = Node {
@@ -46,14 +46,6 @@ impl Part {
         };
         let (about, duration_s) = (trace.about.clone(), history.time.seconds());
         Self { about, duration_s, losses: history.losses, forgotten: history.forgotten, processes, node }
-    }
-
-    /// Drops what only charts and graphs of faults show, which adds up over thousands of recordings.
-    pub fn drop_detail(&mut self) {
-        for process in &mut self.processes {
-            (process.faults, process.timeline) = Default::default();
-            process.sites.iter_mut().for_each(|site| site.line = TrendLine::default());
-        }
     }
 }
 
@@ -146,6 +138,9 @@ impl Merger {
             .sites
             .iter_mut()
             .flat_map(|site| site.stack.iter_mut().chain(site.touched_by.iter_mut().flatten()));
+        let stacks = stacks.chain(
+            process.at_peak.iter_mut().flat_map(|peak| &mut peak.sites).flat_map(|site| &mut site.stack),
+        );
         let stacks = stacks.chain(process.faults.iter_mut().flat_map(|site| &mut site.stack));
         for frame in stacks.chain(process.peak.sites.iter_mut().flat_map(|site| &mut site.stack)) {
             // The entry keeps the original alive, so that its address stays its own.
@@ -165,12 +160,11 @@ impl Merger {
             report.quality.truncated_bytes += site.retained_bytes;
         }
         report.processes.sort_by_cached_key(|process| {
-            let held: u64 = process.sites.iter().map(|site| site.resident_bytes).sum();
             (
                 !process.is_suspect(),
                 process.verdict,
                 -process.growth_bytes_per_s,
-                Reverse(held),
+                Reverse(process.telling().held_bytes()),
                 Reverse(process.rss_end_bytes),
             )
         });
@@ -284,9 +278,9 @@ mod tests {
                 group: Some("a job".into()),
                 ..About::default()
             };
-            merger.add(Part::of(&trace, &Suppressions::default()));
+            merger.add(Part::of(&trace, &Suppressions::default(), false));
             // The same recording twice counts once.
-            merger.add(Part::of(&trace, &Suppressions::default()));
+            merger.add(Part::of(&trace, &Suppressions::default(), false));
         }
         merger.finish()
     }
@@ -308,7 +302,7 @@ mod tests {
             let mut trace =
                 trace(|t| vec![t * rate], |snapshot| snapshot.processes[0].context.start_ticks = start);
             trace.about = About { group: Some("a job".into()), started_at: start, ..About::default() };
-            merger.add(Part::of(&trace, &Suppressions::default()));
+            merger.add(Part::of(&trace, &Suppressions::default(), false));
         }
         assert_eq!(
             merger.finish().processes.iter().map(|process| process.verdict).collect::<Vec<_>>(),

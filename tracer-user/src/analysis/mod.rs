@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use findings::is_users_code;
+pub use findings::{caller, is_users_code};
 pub use history::History;
 pub use hostlist::expand_hosts;
 pub use merge::{Merger, Part};
@@ -62,11 +62,17 @@ pub struct Trace {
 /// A report on one trace.
 pub fn report(trace: &Trace, suppressions: &Suppressions) -> Report {
     let mut merger = Merger::default();
-    merger.add(Part::of(trace, suppressions));
+    merger.add(Part::of(trace, suppressions, true));
     merger.finish()
 }
 
-fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions) -> ProcessReport {
+/// Charts and graphs need the detail, which would add up over thousands of recordings.
+fn process(
+    trace: &Trace,
+    history: &ProcessHistory,
+    suppressions: &Suppressions,
+    has_detail: bool,
+) -> ProcessReport {
     let (latest, losses): (_, &Losses) = (&history.latest, &trace.history.losses);
     let (account, cost) = (&latest.account, &latest.cost);
     let percent = |share: f64| (share * 1e4).round() / 1e2;
@@ -74,6 +80,7 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
     let managed = managed::Managed::of(history, &assessed);
     managed.iter().for_each(|managed| managed.discount(&mut assessed));
     let judgement = verdict::judge(history, &assessed, managed.as_ref(), losses);
+    let filtered_bytes = assessed.iter().flat_map(|site| &site.held.left_out).map(|part| part.retained).sum();
     let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);
     let (ended, exit_code, signal) = match latest.ended {
         None => (None, None, None),
@@ -141,16 +148,37 @@ fn process(trace: &Trace, history: &ProcessHistory, suppressions: &Suppressions)
         advice: None,
         notes: Vec::new(),
         threads: threads(&sites),
-        findings: findings::group(&sites),
-        sites,
+        findings: Vec::new(),
+        sites: Vec::new(),
+        filtered_bytes,
+        at_peak: None,
         page_faults: history.faults.values().sum(),
-        faults: sites::faults(history, &trace.names),
-        timeline: timeline::moments(history),
+        faults: Vec::new(),
+        timeline: Vec::new(),
         line: TrendLine::of(&timeline::line_positions(&history.samples), |position| {
             let sample = &history.samples[position];
             (sample.live + sample.free) as f64
         }),
     };
+    if has_detail || ended.is_some() {
+        let peak = history.at_peak();
+        let mut assessed = sites::assess(&peak, &trace.names, suppressions);
+        managed.iter().for_each(|managed| managed.discount(&mut assessed));
+        let sites = sites::rank(assessed, report.verdict, &peak.latest, &trace.names);
+        let duration_s = peak.latest.time.seconds() - latest.started.seconds();
+        report.at_peak = Some(Box::new(ProcessReport {
+            duration_s,
+            findings: findings::group(&sites),
+            sites,
+            ..report.clone()
+        }));
+    }
+    (report.findings, report.sites) = (findings::group(&sites), sites);
+    if has_detail {
+        (report.faults, report.timeline) = (sites::faults(history, &trace.names), timeline::moments(history));
+    } else {
+        report.sites.iter_mut().for_each(|site| site.line = TrendLine::default());
+    }
     report.advice = advice::advice(&report, latest);
     report.notes = advice::notes(&report, history);
     report

@@ -143,7 +143,12 @@ pub struct ProcessReport {
     pub findings: Vec<Finding>,
     /// The likeliest cause first.
     pub sites: Vec<Site>,
+    /// What the trace's filter leaves out of the sites.
+    pub filtered_bytes: u64,
     pub page_faults: u64,
+    /// The same process with the sites, the findings and the duration of its peak.
+    #[serde(skip)]
+    pub at_peak: Option<Box<ProcessReport>>,
     #[serde(skip)]
     pub faults: Vec<FaultSite>,
     #[serde(skip)]
@@ -344,6 +349,22 @@ impl ProcessReport {
     /// Its rate if it grows steadily. A finding whose trend is unclear has a rate too, which says little.
     pub fn climb_of(&self, finding: &Finding) -> i64 {
         if self.sites[finding.sites[0]].trend == Shape::Growing { finding.growth_bytes_per_s } else { 0 }
+    }
+
+    /// Whether it freed most of its memory on its way out, so that its peak says more than its end.
+    pub fn has_let_go(&self) -> bool {
+        let at_peak = self.at_peak.as_ref().map_or(0, |peak| peak.held_bytes());
+        self.ended.is_some() && self.held_bytes() < at_peak / 2 && at_peak >= 1 << 20
+    }
+
+    /// Itself, or its peak if it has let go.
+    pub fn telling(&self) -> &Self {
+        self.at_peak.as_deref().filter(|_| self.has_let_go()).unwrap_or(self)
+    }
+
+    /// The resident bytes of its sites.
+    pub fn held_bytes(&self) -> u64 {
+        self.sites.iter().map(|site| site.resident_bytes).sum()
     }
 
     pub fn sites_of<'a>(&'a self, finding: &'a Finding) -> impl Iterator<Item = &'a Site> + Clone {

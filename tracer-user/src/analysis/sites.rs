@@ -23,6 +23,8 @@ const DRIFT: f64 = 0.1;
 /// Growth that puts a site first even in a process that does not leak.
 const NOTABLE_RISE: f64 = 1024.0 * 1024.0;
 
+const LISTED_AT_PEAK: usize = 10;
+
 static UNKNOWN: NamedStack = NamedStack { frames: Vec::new(), is_cut: true };
 
 pub struct Assessed<'a> {
@@ -253,7 +255,7 @@ pub fn faults(history: &ProcessHistory, names: &Names) -> Vec<FaultSite> {
 }
 
 pub fn peak(history: &ProcessHistory, names: &Names) -> Peak {
-    let sites = history.peak.sites.iter().cloned().map(|mut site| {
+    let sites = history.peak.sites.iter().take(LISTED_AT_PEAK).cloned().map(|mut site| {
         site.held.apply_filter();
         let stack = named(names, site.id.stack).frames.clone();
         PeakSite {

@@ -169,6 +169,7 @@ fn memory_freed_on_the_way_out_shows_at_the_peak() {
     };
     let found = judged(&trace(|t| vec![if t < 29.6 { t } else { 0.0 }], exit));
     assert_eq!((found.verdict, found.sites.len()), (Verdict::Inconclusive, 0));
+    assert!(found.telling().climb_of(&found.telling().findings[0]).abs_diff(MIB as i64) < MIB / 20);
     assert_eq!((found.peak.sites[0].resident_bytes, found.peak.at_s), (59 * MIB / 2, 29.5));
 }
 

@@ -44,6 +44,14 @@ impl TrendLine {
         Self(sum.into())
     }
 
+    /// How much of its last value it had reached after a share of its time.
+    pub fn share_at(&self, time: f64) -> f64 {
+        let (Some(last), true) = (self.0.last().filter(|last| **last > 0.0), time < 1.0) else { return 1.0 };
+        let position = time.max(0.0) * (self.0.len() - 1) as f64;
+        let (before, after) = (self.0[position.floor() as usize], self.0[position.ceil() as usize]);
+        f64::from((before + (after - before) * position.fract() as f32) / last)
+    }
+
     /// `width` heights from 0 to `top`. Changes that are small beside the size stay flat.
     pub fn heights(&self, width: usize, top: u8) -> Vec<u8> {
         const LEAST_RANGE: f32 = 64.0 * 1024.0;

@@ -1,6 +1,6 @@
 //! The command line. Its names are a promise to users.
 
-pub mod habits;
+mod habits;
 mod values;
 
 use std::ffi::OsString;
@@ -52,7 +52,7 @@ pub struct Cli {
 pub enum Verb {
     /// Report from recordings, without root
     Report(ReportOptions),
-    /// Tell what changed between two recordings, and whether a fix worked
+    /// Tell what changed between two recordings, and whether a fix worked, as text, json, folded or svg
     Diff(DiffOptions),
     /// Watch processes, their sites and their stacks in the terminal, live or from recordings
     Top(Box<TopOptions>),
@@ -81,6 +81,9 @@ pub fn parse() -> Cli {
         }
         error.exit()
     });
+    if let Some(hint) = habits::interval_among_pids(&cli.trace.pid) {
+        refuse(&hint);
+    }
     if cli.verb.is_none() && !cli.trace.has_target() {
         refuse("say what to trace: --pid N, -- COMMAND, --all, --cgroup, --container or --slurm-job");
     }
@@ -275,9 +278,9 @@ pub struct OutputOptions {
     #[arg(short = 'T', long, value_name = "N", default_value = "10")]
     pub top: usize,
 
-    /// What the widths in a flame graph stand for
-    #[arg(long, value_enum, default_value = "retained")]
-    pub weight: Weight,
+    /// What the widths in a flame graph stand for [default: retained]
+    #[arg(long, value_enum)]
+    pub weight: Option<Weight>,
 
     /// What a flame graph keeps apart [default: process, if there are several]
     #[arg(long, value_enum)]

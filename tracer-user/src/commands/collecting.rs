@@ -92,7 +92,14 @@ impl StopSignals {
         let status = Fields::read("/proc/self/status").ok();
         let ignored = status.and_then(|status| u64::from_str_radix(status.text("SigIgn")?, 16).ok());
         let is_under_nohup = ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0);
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()].into_iter();
+        let kinds = [
+            SignalKind::interrupt(),
+            SignalKind::terminate(),
+            SignalKind::quit(),
+            SignalKind::user_defined1(),
+            SignalKind::user_defined2(),
+        ]
+        .into_iter();
         kinds
             .chain((!is_under_nohup).then(SignalKind::hangup))
             .map(signal)

@@ -17,14 +17,7 @@ pub fn run(options: &DiffOptions) -> Result<ExitCode> {
             "a comparison is written as text, json, folded or svg; for its flame graph, use -o diff.svg",
         );
     }
-    let read = |path| {
-        recordings::merge(
-            std::slice::from_ref(path),
-            &[],
-            &reporter.suppressions,
-            reporter.destinations.needs_detail(),
-        )
-    };
+    let read = |path| recordings::merge(std::slice::from_ref(path), &[], &reporter.suppressions, true);
     let (Some(before), Some(after)) = (read(&options.old), read(&options.new)) else {
         return Ok(ExitCode::FAILURE);
     };

@@ -30,16 +30,14 @@ pub fn merge(
     for given in given {
         paths.extend(expand(given).map_err(|error| fail(&mut merger, given, error)).unwrap_or_default());
     }
-    read_all(&paths, suppressions, |path, part| match part {
+    read_all(&paths, &|path| read(path, suppressions, keeps_detail), |path, part| match part {
         Ok(mut part) => {
             // The report on one recording is the same as the live one.
             part.node.file = (paths.len() > 1).then(|| path.display().to_string());
             if let (NodeStatus::Unfinished, Some(problem)) = (part.node.status, &part.node.problem) {
                 log::warn!("{} {}", path.display(), problem.trim_start_matches("it "));
             }
-            if !keeps_detail {
-                part.drop_detail();
-            }
+
             merger.add(part);
             has_read = true;
         }
@@ -49,17 +47,17 @@ pub fn merge(
 }
 
 /// Reads on several threads, and gives the results in the order of `paths`.
-fn read_all(paths: &[PathBuf], suppressions: &Suppressions, mut take: impl FnMut(&Path, Result<Part>)) {
+fn read_all(
+    paths: &[PathBuf],
+    read: &(dyn Fn(&Path) -> Result<Part> + Sync),
+    mut take: impl FnMut(&Path, Result<Part>),
+) {
     let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_READERS);
     std::thread::scope(|scope| {
         let start = |first| {
             let (sender, parts) = mpsc::sync_channel(2);
             scope.spawn(move || {
-                paths
-                    .iter()
-                    .skip(first)
-                    .step_by(count)
-                    .all(|path| sender.send(read(path, suppressions)).is_ok())
+                paths.iter().skip(first).step_by(count).all(|path| sender.send(read(path)).is_ok())
             });
             parts
         };
@@ -94,13 +92,13 @@ fn expand(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn read(path: &Path, suppressions: &Suppressions) -> Result<Part> {
+fn read(path: &Path, suppressions: &Suppressions, keeps_detail: bool) -> Result<Part> {
     let file = host::open_input(path)
         .map_err(|error| anyhow!("{}; check its path and its owner", crate::os_reason(&error)))?;
     let judge = || {
         let Recording { trace, is_finished } = recording::read(file)?;
         suppressions.try_on(trace.names.values());
-        Ok((Part::of(&trace, suppressions), trace.history.time, is_finished))
+        Ok((Part::of(&trace, suppressions, keeps_detail), trace.history.time, is_finished))
     };
     // One forged recording must not stop the report on the others.
     let judged = catch_unwind(AssertUnwindSafe(judge))

@@ -60,8 +60,9 @@ fn live(options: &TraceOptions) -> Result<ExitCode> {
             tracing.session.absorb(update);
         }
     });
+    let status = tracing.finish();
     log.iter().for_each(|(_, path)| log::info!("the command's output is in {}", path.display()));
-    tracing.finish()
+    status
 }
 
 /// Runs until the user leaves. After the last target has ended, its figures stay on the screen.

@@ -13,7 +13,7 @@ use super::collecting::{self, Collecting, StopSignals};
 use super::reporter::Reporter;
 use super::session::Session;
 use crate::analysis::NodeStatus;
-use crate::cli::{TraceOptions, habits};
+use crate::cli::TraceOptions;
 use crate::collector::Collector;
 use crate::host::allocator::Custom;
 use crate::host::group::Group;
@@ -114,18 +114,10 @@ fn cannot_trace(pid: Pid) -> String {
 }
 
 fn find_processes(options: &TraceOptions) -> Result<Vec<Process>> {
-    /// A small number after a pid is more likely an interval than a process.
-    const LONGEST_INTERVAL: u32 = 60;
     let mut pids: Vec<Pid> = options.pid.iter().flat_map(|pids| &pids.0).copied().collect();
-    let first = pids.first().copied();
     pids.sort_unstable();
     pids.dedup();
-    let find = |pid: Pid| {
-        let hint = habits::hint(&pid.to_string()).filter(|_| Some(pid) != first && pid.0 <= LONGEST_INTERVAL);
-        let hint = hint.map(|hint| format!(" ({hint})")).unwrap_or_default();
-        Process::for_tracing(pid).with_context(|| cannot_trace(pid) + &hint)
-    };
-    pids.into_iter().map(find).collect()
+    pids.into_iter().map(|pid| Process::for_tracing(pid).with_context(|| cannot_trace(pid))).collect()
 }
 
 /// Gives the group's name for messages.

@@ -58,7 +58,9 @@ impl Destinations {
 
     /// Whether a format shows series or faults.
     pub fn needs_detail(&self) -> bool {
-        self.has(Format::Html) || self.has(Format::Pprof) || self.style.weight == Weight::Faults
+        self.has(Format::Html)
+            || self.has(Format::Pprof)
+            || matches!(self.style.weight, Some(Weight::Faults | Weight::Peak))
     }
 
     pub fn check(&self) -> Result<()> {

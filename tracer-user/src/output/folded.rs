@@ -3,37 +3,37 @@
 use std::collections::BTreeMap;
 
 use super::shares::{self, CUT};
-use super::{Split, Style, printable, words};
+use super::{Split, Style, Weight, printable, words};
 use crate::analysis::Report;
 use crate::analysis::diff::{Diff, lasting_name};
 use crate::stacks::Frame;
 
 pub fn lines(report: &Report, style: Style) -> Vec<String> {
     let split = style.split.unwrap_or(if report.processes.len() > 1 { Split::Process } else { Split::None });
-    let weights = weigh(report, style, split, true, |frame| frame.function.clone());
+    let weights = weigh(report, style.weight.unwrap_or_default(), split, None);
     weights.into_iter().map(|(stack, weight)| format!("{stack} {weight}")).collect()
 }
 
-/// The weights of each stack before and after. Ids differ from run to run, so processes and threads go by name.
-pub fn changes(diff: &Diff, style: Style) -> BTreeMap<String, [u64; 2]> {
+/// The weights of each stack before and after, or as they stood after so many `seconds`.
+pub fn changes(diff: &Diff, style: Style, seconds: Option<f64>) -> BTreeMap<String, [u64; 2]> {
     let mut changes: BTreeMap<String, [u64; 2]> = BTreeMap::new();
     for (index, side) in [&diff.before, &diff.after].into_iter().enumerate() {
-        for (stack, weight) in
-            weigh(side.report, style, style.split.unwrap_or(Split::None), false, lasting_name)
-        {
+        for (stack, weight) in weigh(
+            side.report,
+            style.weight.unwrap_or_default(),
+            style.split.unwrap_or(Split::None),
+            Some(seconds.unwrap_or(f64::INFINITY)),
+        ) {
             changes.entry(stack).or_default()[index] = weight;
         }
     }
     changes
 }
 
-fn weigh(
-    report: &Report,
-    style: Style,
-    split: Split,
-    has_ids: bool,
-    name: fn(&Frame) -> String,
-) -> BTreeMap<String, u64> {
+/// For a comparison there is a time `until`. Ids and addresses differ from run to run, so all goes by name then.
+fn weigh(report: &Report, weight: Weight, split: Split, until: Option<f64>) -> BTreeMap<String, u64> {
+    let has_ids = until.is_none();
+    let name = |frame: &Frame| if has_ids { frame.function.clone() } else { lasting_name(frame) };
     let mut weights = BTreeMap::new();
     let has_hosts = words::has_hosts(report);
     for process in &report.processes {
@@ -43,7 +43,19 @@ fn weigh(
         } else {
             process.comm.clone()
         };
-        for share in shares::of(process).filter(|share| share.amount(style.weight) > 0) {
+        let process = shares::source(
+            if has_ids || weight == Weight::Faults { process } else { process.telling() },
+            weight,
+        );
+        for share in shares::of(process) {
+            let early = until
+                .zip(share.site)
+                .map(|(seconds, site)| process.sites[site].line.share_at(seconds / process.duration_s));
+            let amount =
+                early.map_or(share.amount(weight), |part| (share.amount(weight) as f64 * part) as u64);
+            if amount == 0 {
+                continue;
+            }
             let thread = || match share.thread {
                 Some((_, name)) if !has_ids => name.to_owned(),
                 _ => share.thread_name(),
@@ -55,7 +67,7 @@ fn weigh(
             ];
             let frames = roots.into_iter().flatten().chain(share.stack.iter().rev().map(|found| name(found)));
             let frames: Vec<String> = frames.map(|name| frame(&name)).collect();
-            *weights.entry(frames.join(";")).or_default() += share.amount(style.weight);
+            *weights.entry(frames.join(";")).or_default() += amount;
         }
     }
     weights

@@ -47,7 +47,8 @@ pub enum Split {
 #[derive(Clone, Copy)]
 pub struct Style {
     pub top: usize,
-    pub weight: Weight,
+    /// By default it is retained bytes, and in HTML what says the most.
+    pub weight: Option<Weight>,
     /// By default, processes are apart if there are several.
     pub split: Option<Split>,
     pub has_colour: bool,
@@ -55,7 +56,7 @@ pub struct Style {
 
 impl Default for Style {
     fn default() -> Self {
-        Self { top: 10, weight: Weight::default(), split: None, has_colour: false }
+        Self { top: 10, weight: None, split: None, has_colour: false }
     }
 }
 
@@ -82,7 +83,7 @@ impl Document for Diff<'_> {
         match format {
             Format::Text => paint::write(style.has_colour, to, |to| text::diff::write(self, style.top, to)),
             Format::Json => json::write(self, to),
-            Format::Folded => folded::changes(self, style)
+            Format::Folded => folded::changes(self, style, None)
                 .iter()
                 .try_for_each(|(stack, [before, after])| writeln!(to, "{stack} {before} {after}")),
             Format::Svg => svg::write_diff(self, style, to),

@@ -23,6 +23,8 @@ pub enum Weight {
     Count,
     /// Page faults, whatever became of the pages
     Faults,
+    /// Resident bytes of the 256 largest sites, when sites held the most
+    Peak,
 }
 
 pub struct Share<'a> {
@@ -32,13 +34,13 @@ pub struct Share<'a> {
     pub thread: Option<(Tid, &'a str)>,
     /// Its position among the sites. Faults have none.
     pub site: Option<usize>,
-    /// In the order of `Weight`.
+    /// In the order of the first four weights.
     pub amounts: [u64; 4],
 }
 
 impl Share<'_> {
     pub fn amount(&self, weight: Weight) -> u64 {
-        self.amounts[weight as usize]
+        self.amounts[if weight == Weight::Peak { Weight::Resident } else { weight } as usize]
     }
 
     pub fn thread_name(&self) -> String {
@@ -49,6 +51,11 @@ impl Share<'_> {
 pub fn of(process: &ProcessReport) -> impl Iterator<Item = Share<'_>> {
     let held = process.sites.iter().enumerate().flat_map(|(position, site)| of_site(position, site));
     held.chain(process.faults.iter().map(of_faults))
+}
+
+/// The state of a process that a weight is taken from.
+pub fn source(process: &ProcessReport, weight: Weight) -> &ProcessReport {
+    process.at_peak.as_deref().filter(|_| weight == Weight::Peak).unwrap_or(process)
 }
 
 fn of_faults(site: &FaultSite) -> Share<'_> {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use inferno::flamegraph::color::{BackgroundColor, BasicPalette, Color, Palette, PaletteMap};
 use inferno::flamegraph::{self, Options, TextTruncateDirection};
 
-use super::{Style, Weight, folded};
+use super::{Style, Weight, folded, words};
 use crate::analysis::Report;
 use crate::analysis::diff::Diff;
 use crate::units::Seconds;
@@ -21,14 +21,16 @@ fn names(weight: Weight) -> (&'static str, &'static str) {
         Weight::Resident => ("Resident memory", "bytes"),
         Weight::Count => ("Retained blocks, mappings and pages", "items"),
         Weight::Faults => ("Page faults", "faults"),
+        Weight::Peak => ("Resident memory at the peak", "bytes"),
     }
 }
 
 pub fn write(report: &Report, style: Style, to: &mut dyn Write) -> io::Result<()> {
     let mut options = Options::default();
-    options.title = format!("{} after {}", names(style.weight).0, Seconds(report.duration_s));
+    options.title =
+        format!("{} after {}", names(style.weight.unwrap_or_default()).0, Seconds(report.duration_s));
     options.colors = Palette::Basic(BasicPalette::Mem);
-    draw(&folded::lines(report, style), options, style.weight, to)
+    draw(&folded::lines(report, style), options, style.weight.unwrap_or_default(), to)
 }
 
 /// The usual differential graph has the widths of the later profile, in which a leak that was mended cannot be
@@ -36,7 +38,8 @@ pub fn write(report: &Report, style: Style, to: &mut dyn Write) -> io::Result<()
 pub fn write_diff(diff: &Diff, style: Style, to: &mut dyn Write) -> io::Result<()> {
     let (mut lines, mut colours) = (Vec::new(), PaletteMap::default());
     let grey = Color::new(222, 226, 232);
-    for (stack, [before, after]) in folded::changes(diff, style) {
+    let seconds = diff.common_seconds().filter(|_| style.weight != Some(Weight::Faults));
+    for (stack, [before, after]) in folded::changes(diff, style, seconds) {
         // Colours go by name, so each tower's names have a sign.
         for (tower, sign, colour, amount) in [
             ("[grew]", "+ ", Color::new(250, 150, 140), after.saturating_sub(before)),
@@ -56,11 +59,18 @@ pub fn write_diff(diff: &Diff, style: Style, to: &mut dyn Write) -> io::Result<(
     colours.insert("", grey);
     let [before, after] = [diff.before.duration_s, diff.after.duration_s].map(Seconds);
     let mut options = Options::default();
-    options.title = format!("{}: from a trace of {before} to one of {after}", names(style.weight).0);
+    let when = seconds.map_or(format!("after {before} and after {after}"), |seconds| {
+        format!("both after {}", Seconds(seconds))
+    });
+    options.title = format!(
+        "{}. {}, {when}",
+        words::outcome_name(diff.outcome),
+        names(style.weight.unwrap_or_default()).0
+    );
     options.subtitle = Some("Red grew and blue shrank, each by its width. Grey is in both.".into());
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
     options.palette_map = Some(&mut colours);
-    draw(&lines, options, style.weight, to)
+    draw(&lines, options, style.weight.unwrap_or_default(), to)
 }
 
 fn draw(lines: &[String], mut options: Options, weight: Weight, to: &mut dyn Write) -> io::Result<()> {

@@ -3,7 +3,9 @@
 use nix::sys::signal::Signal;
 
 use super::printable;
-use crate::analysis::{Ended, Kind, NodeStatus, ProcessReport, Report, Verdict};
+use super::text::stack;
+use crate::analysis::diff::Outcome;
+use crate::analysis::{Ended, Finding, Kind, NodeStatus, ProcessReport, Report, Verdict, caller};
 use crate::ledger::{Filter, Memory};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
@@ -52,9 +54,43 @@ pub fn sort_of(memory: Memory) -> &'static str {
     }
 }
 
+/// What tells a finding from others at its place: its sort, and if that is not enough, its caller.
+pub fn distinction(process: &ProcessReport, finding: &Finding) -> String {
+    const COMPARED: usize = 50;
+    let first = |finding: &Finding| &process.sites[finding.sites[0]];
+    let is_twin = |other: &Finding| {
+        other.sites[0] != finding.sites[0]
+            && other.frame == finding.frame
+            && first(other).memory == first(finding).memory
+    };
+    let caller =
+        process.findings.iter().take(COMPARED).any(is_twin).then(|| caller(&first(finding).stack)).flatten();
+    let caller = caller.map(|caller| format!(" via {}", printable(&stack::shorten(&caller.function))));
+    format!("{}{}", sort_of(first(finding).memory), caller.unwrap_or_default())
+}
+
+pub fn no_sites(process: &ProcessReport) -> &'static str {
+    match (process.traced, process.filtered_bytes) {
+        (false, _) => "Only its totals were read, so it has no sites.",
+        (true, 0) => "Nothing that was allocated during the trace is still held.",
+        (true, _) => "The filter leaves no site.",
+    }
+}
+
 /// Nothing unless it is above zero.
 pub fn rate(bytes_per_s: i64) -> String {
     if bytes_per_s > 0 { format!("{}/s", Delta(bytes_per_s)) } else { String::new() }
+}
+
+pub fn outcome_name(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Fixed => "FIXED",
+        Outcome::Better => "BETTER",
+        Outcome::NotFixed => "NOT FIXED",
+        Outcome::Worse => "WORSE",
+        Outcome::Same => "SAME",
+        Outcome::Inconclusive => "INCONCLUSIVE",
+    }
 }
 
 pub fn verdict_name(verdict: Verdict) -> &'static str {
@@ -118,7 +154,12 @@ pub fn ending(process: &ProcessReport) -> Option<String> {
         },
         _ => "ended".into(),
     };
-    Some(format!("It {how} after {}. The figures are from that moment.", Seconds(process.duration_s)))
+    let figures = if process.has_let_go() {
+        "It freed most of its memory first, so the findings are those of its peak"
+    } else {
+        "The figures are from that moment"
+    };
+    Some(format!("It {how} after {}. {figures}.", Seconds(process.duration_s)))
 }
 
 pub fn quality(report: &Report) -> String {

@@ -118,7 +118,8 @@ impl Drop for Running {
 /// The helper's own life. It ends with its input, or with the tracer.
 pub fn serve() -> Result<()> {
     // A batch system signals every process of a job, and the tracer still has its report to write then.
-    SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]).thread_block()?;
+    SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2])
+        .thread_block()?;
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     nix::sys::prctl::set_name(c"leakbpf")?;
     limits::confine(MAX_MEMORY);

@@ -67,7 +67,10 @@ fn number(text: impl ToString) -> Line<'static> {
 
 fn heading(frame: &mut Frame, view: &View, area: Rect) {
     let subject = match view.process().filter(|_| view.level != Level::Processes) {
-        Some(process) => words::title(process, words::has_hosts(&view.report)),
+        Some(process) => {
+            words::title(process, words::has_hosts(&view.report))
+                + if process.has_let_go() { ", at its peak" } else { "" }
+        }
         None => audit::summary(&view.report),
     };
     let lost = view.report.quality.lost_events;
@@ -128,7 +131,7 @@ fn processes(frame: &mut Frame, view: &View, area: Rect) {
 }
 
 fn sites(frame: &mut Frame, view: &View, area: Rect) {
-    let Some(process) = view.process() else { return };
+    let Some(process) = view.holder() else { return };
     let columns = vec![
         (number("Growth"), Length(11)),
         (number("Retained"), Length(9)),
@@ -143,14 +146,13 @@ fn sites(frame: &mut Frame, view: &View, area: Rect) {
             number(format!("{mark}{}", Bytes(finding.retained_bytes))),
             number(Bytes(finding.resident_bytes)),
             trend(&TrendLine::sum(process.sites_of(finding).map(|site| &site.line))),
-            (stack::place(finding.frame.as_deref()) + words::sort_of(process.sites[finding.sites[0]].memory))
-                .into(),
+            (stack::place(finding.frame.as_deref()) + &words::distinction(process, finding)).into(),
         ]
     });
 }
 
 fn frames(frame: &mut Frame, view: &mut View, area: Rect) {
-    let Some((process, finding)) = view.process().zip(view.finding()) else { return };
+    let Some((process, finding)) = view.holder().zip(view.finding()) else { return };
     let position = view.site % finding.sites.len();
     let site = &process.sites[finding.sites[position]];
     let rows: Vec<Line> = if view.is_unfolded {
@@ -204,15 +206,14 @@ fn details(view: &View) -> Text<'static> {
             .collect();
         lines.extend(words::ending(process).map(Line::from));
         lines.extend((!parts.is_empty()).then(|| parts.join("; ").into()));
-        let first = process.findings.first().filter(|_| process.is_suspect());
-        lines.extend(first.into_iter().flat_map(|first| about_finding(process, first)));
+        let first =
+            process.telling().findings.first().filter(|_| process.is_suspect() || process.has_let_go());
+        lines.extend(first.into_iter().flat_map(|first| about_finding(process.telling(), first)));
     } else {
-        let nothing = match process.traced {
-            _ if !view.search.is_empty() => "No line matches.",
-            true => "No site holds memory that was allocated during the trace.",
-            false => "Only its totals were read, so it has no sites.",
-        };
-        lines.extend(view.finding().map_or(vec![nothing.into()], |found| about_finding(process, found)));
+        let nothing = if view.search.is_empty() { words::no_sites(process) } else { "No line matches." };
+        lines.extend(
+            view.finding().map_or(vec![nothing.into()], |found| about_finding(process.telling(), found)),
+        );
     }
     lines.extend(
         process.advice.iter().chain(&process.notes).map(|text| printable(text).into_owned().dim().into()),

@@ -99,12 +99,17 @@ impl View {
         self.processes().iter().position(|process| Some(process_key(process)) == self.process)
     }
 
+    /// The state of the chosen process whose sites are listed.
+    pub fn holder(&self) -> Option<&ProcessReport> {
+        self.process().map(ProcessReport::telling)
+    }
+
     pub fn process(&self) -> Option<&ProcessReport> {
         self.processes().get(self.process_position().unwrap_or(0)).copied()
     }
 
     pub fn findings(&self) -> Vec<&Finding> {
-        let Some(process) = self.process() else { return Vec::new() };
+        let Some(process) = self.holder() else { return Vec::new() };
         let is_found = |finding: &&Finding| {
             let frames = process.sites_of(finding).flat_map(|site| &site.stack);
             let names =
@@ -118,7 +123,7 @@ impl View {
 
     /// A line stays chosen when it starts or stops growing.
     pub fn finding_position(&self) -> Option<usize> {
-        let (process, chosen) = (self.process()?, self.finding.as_ref()?);
+        let (process, chosen) = (self.holder()?, self.finding.as_ref()?);
         let keys: Vec<_> = self.findings().iter().map(|finding| finding_key(process, finding)).collect();
         keys.iter()
             .position(|key| key == chosen)
@@ -181,7 +186,7 @@ impl View {
             Level::Sites => {
                 let finding = moved(&self.findings(), self.finding_position(), rows);
                 self.finding =
-                    self.process().zip(finding).map(|(process, finding)| finding_key(process, finding));
+                    self.holder().zip(finding).map(|(process, finding)| finding_key(process, finding));
             }
             Level::Stack => self.first_frame = self.first_frame.saturating_add_signed(rows),
         }

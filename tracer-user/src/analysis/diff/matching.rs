@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::Figures;
-use crate::analysis::Report;
+use crate::analysis::{ProcessReport, Report, caller};
 use crate::ledger::Memory;
 use crate::stacks::{Frame, Language};
 
@@ -46,7 +46,7 @@ pub fn lasting_name(frame: &Frame) -> String {
 /// The lines of each function, in their order.
 fn lines(report: &Report) -> BTreeMap<Place, Vec<Line>> {
     let mut places: BTreeMap<Place, BTreeMap<_, Line>> = BTreeMap::new();
-    for process in &report.processes {
+    for process in report.processes.iter().map(ProcessReport::telling) {
         for finding in &process.findings {
             let Some(first) = process.sites_of(finding).next() else { continue };
             let frame = finding.frame.as_deref();
@@ -62,6 +62,12 @@ fn lines(report: &Report) -> BTreeMap<Place, Vec<Line>> {
             line.figures.resident_bytes += finding.resident_bytes;
             line.figures.growth_bytes_per_s += process.climb_of(finding);
             line.figures.count += process.sites_of(finding).map(|site| site.count).sum::<u64>();
+            for site in process.sites_of(finding) {
+                let name = caller(&site.stack).map(|caller| lasting_name(caller)).unwrap_or_default();
+                let (rate, bytes) = line.figures.callers.entry(name).or_default();
+                *rate += if process.climb_of(finding) > 0 { site.growth_bytes_per_s } else { 0 };
+                *bytes += site.retained_bytes as i64;
+            }
             line.figures.estimated |= process.sites_of(finding).any(|site| site.estimated);
         }
     }

@@ -1,7 +1,8 @@
 use super::*;
 use crate::analysis::tests::{MIB, trace};
-use crate::analysis::{Suppressions, report};
+use crate::analysis::{Suppressions, Verdict, report};
 use crate::ids::StackId;
+use crate::ledger::Ending;
 use crate::stacks::{Language, NamedStack};
 
 /// Lines of one function, each with its number, the size of its blocks, and its growth in MiB a second.
@@ -55,7 +56,7 @@ fn the_outcome_follows_the_rates() {
         (1.0, 1.1, Outcome::NotFixed),
         (1.0, 2.0, Outcome::Worse),
         (0.0, 1.0, Outcome::Worse),
-        (0.0, 0.0, Outcome::NoGrowth),
+        (0.0, 0.0, Outcome::Same),
     ] {
         assert_eq!(
             compare(&build(&[(1, 64, old)]), &build(&[(1, 64, new)])).outcome,
@@ -72,6 +73,43 @@ fn a_trace_that_could_not_have_shown_the_leak_does_not_clear_it() {
     assert_eq!(compare(&before, &after).outcome, Outcome::Inconclusive);
     (after.duration_s, after.processes[0].verdict) = (30.0, Verdict::Inconclusive);
     assert_eq!(compare(&before, &after).outcome, Outcome::Inconclusive);
+}
+
+/// One site of `size(seconds)` MiB, in a process that ends like that.
+fn run(size: impl Fn(f64) -> f64, ending: Option<Ending>) -> Report {
+    let trace = trace(
+        |t| vec![size(t)],
+        |snapshot| snapshot.processes[0].ended = ending.filter(|_| snapshot.time.0 == 30_000),
+    );
+    report(&trace, &Suppressions::default())
+}
+
+#[test]
+fn a_trace_that_ends_before_the_old_leak_began_or_in_a_crash_does_not_clear_it() {
+    let (late, mut flat) = (run(|t| (t - 15.0).max(0.0) * 5.0, None), run(|_| 1.0, None));
+    assert_eq!(compare(&late, &flat).outcome, Outcome::Fixed);
+    assert_eq!(compare(&late, &run(|_| 1.0, Some(Ending::Signal(11)))).outcome, Outcome::Inconclusive);
+    assert_eq!(compare(&late, &run(|_| 1.0, Some(Ending::OomKill))).outcome, Outcome::NotFixed);
+    flat.duration_s = 12.0;
+    assert_eq!(compare(&late, &flat).outcome, Outcome::Inconclusive);
+}
+
+#[test]
+fn without_a_leak_the_peaks_decide() {
+    let [small, large] = [20.0, 300.0].map(|size| run(|t| t.min(1.0) * size, None));
+    assert_eq!(
+        [compare(&small, &large).outcome, compare(&large, &small).outcome],
+        [Outcome::Worse, Outcome::Better]
+    );
+    assert_eq!(compare(&run(|t| t, None), &large).outcome, Outcome::Worse);
+}
+
+#[test]
+fn a_script_that_frees_all_as_it_exits_is_compared_at_its_peak() {
+    let [before, after] =
+        [2.0, 0.1].map(|rate| run(|t| if t < 29.6 { rate * t } else { 0.0 }, Some(Ending::Exit(0))));
+    let diff = compare(&before, &after);
+    assert_eq!((diff.outcome, diff.changes[0].status), (Outcome::Better, Status::Slower));
 }
 
 #[test]

@@ -8,10 +8,10 @@ const PARTS = [...report.categories, "outside RSS"];
 const STACKING = [3, 4, 2, 5, 0, 1, 6];
 const SUMMED_MOMENTS = 200;
 /** A limit that is further above the peak than this would flatten the chart, and is drawn out of scale. */
-const NEAR_LIMIT = 4;
+const NEAR_LIMIT = 8;
 
-/** @type {{moments: number[][], growth: number[], x: (ms: number) => number, cursor: number}} */
-const charted = { moments: [], growth: [], x: () => 0, cursor: -1 };
+/** @type {{moments: number[][], before: number[], growth: number[], x: (ms: number) => number, cursor: number}} */
+const charted = { moments: [], before: [], growth: [], x: () => 0, cursor: -1 };
 
 /** @param {number[]} values */
 function total(values) {
@@ -56,17 +56,18 @@ function multiples(end, step) {
 }
 
 function showAccount() {
-  const { moments, growth, cursor } = charted;
+  const { moments, before, growth, cursor } = charted;
   const [first, now] = [moments[0], moments[cursor < 0 ? moments.length - 1 : cursor]];
   const change = (/** @type {number} */ part) => (cursor < 0 ? growth[part] : undefined) ?? now[part + 1] - first[part + 1];
+  const size = (/** @type {number} */ part) => (cursor < 0 && part < growth.length ? before[part] + growth[part] : now[part + 1]);
   const line = (/** @type {import("./dom.js").Child[]} */ name, /** @type {number[]} */ parts, style = "") =>
     html("tr", { class: style }, [
       html("td", {}, name),
-      html("td", { class: "number" }, [bytes(total(parts.map((part) => now[part + 1])))]),
+      html("td", { class: "number" }, [delta(total(parts.map(size))).replace("+", "")]),
       html("td", { class: "number" }, [delta(total(parts.map(change)))]),
     ]);
   const row = (/** @type {number} */ part) =>
-    moments.some((moment) => moment[part + 1] > 0) &&
+    (size(part) !== 0 || moments.some((moment) => moment[part + 1] > 0)) &&
     line([html("span", { class: "swatch", style: `background: var(--part${part})` }), PARTS[part]], [part]);
   const { unit, length } = duration(now[0]);
   const when = cursor < 0 ? "At the end" : `At ${(now[0] / length).toFixed(1)} ${unit}`;
@@ -82,7 +83,7 @@ function showAccount() {
 function drawChart(moments, limit, peak) {
   const width = byId("chart").clientWidth;
   const isToScale = limit && (input("to-limit").checked || limit.size <= peak);
-  const top = isToScale ? Math.max(limit.size, peak) : peak * 1.15;
+  const top = isToScale ? Math.max(limit.size, peak) : peak * 1.25;
   const end = Math.max(moments[moments.length - 1][0], 1);
   const x = (/** @type {number} */ ms) => CHART.left + (ms / end) * (width - CHART.left - CHART.right);
   const y = (/** @type {number} */ size) => CHART.top + (1 - size / top) * (CHART.height - CHART.top - CHART.bottom);
@@ -94,7 +95,7 @@ function drawChart(moments, limit, peak) {
     svg("text", { x: CHART.left - 8, y: y(size) + 4, "text-anchor": "end" }, [bytes(size).replace(".0", "")]),
   ]);
   const { unit, length } = duration(end);
-  const steps = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
+  const steps = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100];
   const step = steps.find((step) => end / length / step <= width / 90) ?? end / length;
   const times = multiples(end / length, step).map((time) =>
     svg("text", { x: x(time * length), y: CHART.height - 6, "text-anchor": "middle" }, [`${Number(time.toFixed(3))} ${unit}`]));
@@ -103,8 +104,9 @@ function drawChart(moments, limit, peak) {
   const areas = STACKING.map((part, layer) =>
     svg("polygon", { "data-part": PARTS[part], fill: `var(--part${part})`, points: [...edge(layer + 1), ...edge(layer).reverse()].join(" ") }));
   const height = isToScale ? y(limit.size) : CHART.top;
-  const label = limit && `${limit.name}: ${bytes(limit.size)}${isToScale ? "" : " \u2191 out of scale"}`;
-  const bound = !limit ? [] : [across(height, "limit"), svg("text", { class: "limit", x: x(0), y: height - 6 }, [label])];
+  const label = limit && `${limit.name}: ${bytes(limit.size)}${isToScale ? "" : ", far above \u2191"}`;
+  const style = isToScale ? "limit" : "limit far";
+  const bound = !limit ? [] : [across(height, style), svg("text", { class: style, x: x(0), y: height - 6 }, [label])];
   const cursor = svg("line", { id: "cursor", class: "cursor", y1: CHART.top, y2: y(0) });
   replace(byId("chart"), [svg("svg", { width, height: CHART.height, "aria-hidden": "true" }, [...sizes, ...times, ...areas, ...bound, cursor])]);
   return x;
@@ -124,7 +126,8 @@ export function showChart(scope, choosesScale) {
   const name = isSum ? `${count(processes.length, "process")}; memory that they share counts in each` : processes[0].title;
   byId("charted").textContent = report.processes.length > 1 ? name : "";
   replace(byId("remarks"), isSum ? [] : processes[0].remarks.map((remark) => html("p", {}, [remark])));
-  Object.assign(charted, { moments, growth: isSum ? [] : processes[0].growth, x: drawChart(moments, limit, peak), cursor: -1 });
+  Object.assign(charted, isSum ? { before: [], growth: [] } : { before: processes[0].before, growth: processes[0].growth });
+  Object.assign(charted, { moments, x: drawChart(moments, limit, peak), cursor: -1 });
   showAccount();
 }
 

@@ -66,11 +66,11 @@ export function showCluster(scope) {
     processTable.show([
       { name: "Verdict", style: "", cell: (row) => html("span", { class: `tag ${row.verdict}` }, [row.verdictName]), order: (row) => -Number(positions.get(row)) },
       { name: "Process", style: "name", cell: chooser, order: (row) => row.title },
-      { name: "Trend", style: "", cell: (row) => sparkline(row.line, row.rate > 0) },
+      { name: "Trend", style: "wide", cell: (row) => sparkline(row.line, row.rate > 0) },
       { name: "Growth", style: "number growing", cell: (row) => rate(row.rate), order: (row) => row.rate },
       { name: "Resident", style: "number", cell: (row) => bytes(row.rss), order: (row) => row.rss },
-      { name: "Full in", style: "number", cell: (row) => row.timeLeft },
-      { name: "Where", style: "name", cell: (row) => row.isSuspect && html("code", {}, [row.findings[0]?.place ?? ""]) },
+      { name: "Full in", style: "number wide", cell: (row) => row.timeLeft },
+      { name: "Where", style: "name wide", cell: (row) => row.isSuspect && html("code", {}, [row.findings[0]?.place ?? ""]) },
     ], scope.onHost),
   ]);
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::analysis::{self, NodeStatus, ProcessReport, Report, TrendLine, Verdict, is_users_code};
 use crate::output::text::{account, audit, finding, stack};
-use crate::output::{Split, Style, printable, shares, words};
+use crate::output::{Style, Weight, printable, shares, words};
 use crate::stacks::{self, is_in_runtime};
 
 /// The charts of all processes together have at most about this many points, and the suspects' have all theirs.
@@ -22,7 +22,7 @@ pub struct Page {
     is_incomplete: bool,
     summary: String,
     categories: [&'static str; 6],
-    weight: usize,
+    weight: Option<usize>,
     split: Option<usize>,
     processes: Vec<Process>,
     causes: Vec<Cause>,
@@ -77,11 +77,15 @@ struct Process {
     timeline: Vec<Vec<u64>>,
     threads: Vec<String>,
     findings: Vec<Finding>,
-    /// Where it freed its memory on the way out: the place, the bytes and the stack of each holder at its peak.
-    peak: Vec<(String, u64, usize)>,
-    /// The stack, the thread, the finding or -1, and the amount of each weight.
-    shares: Vec<(usize, usize, i64, [u64; 4])>,
+    no_sites: &'static str,
+    /// Then the findings are those of its peak.
+    has_let_go: bool,
+    shares: Vec<Share>,
+    peak_shares: Vec<Share>,
 }
+
+/// The stack, the thread, the finding or -1, and the amount of each weight.
+type Share = (usize, usize, i64, [u64; 4]);
 
 #[derive(Serialize)]
 struct Finding {
@@ -89,7 +93,7 @@ struct Finding {
     figures: String,
     caveat: Option<&'static str>,
     estimated: bool,
-    sort: &'static str,
+    distinction: String,
     rate: i64,
     line: String,
 }
@@ -174,8 +178,8 @@ pub fn page(report: &Report, style: Style) -> Page {
         is_incomplete: report.nodes.iter().any(|node| node.status != NodeStatus::Ok),
         summary: audit::summary(report),
         categories: words::CATEGORIES,
-        weight: style.weight as usize,
-        split: style.split.map(|split: Split| split as usize),
+        weight: style.weight.map(|weight| weight as usize),
+        split: style.split.map(|split| split as usize),
         processes,
         causes: report.causes.iter().map(cause).collect(),
         troubles: audit::notable_nodes(report),
@@ -192,23 +196,24 @@ fn process<'a>(
     moments: usize,
     tree: &mut Tree<'a>,
 ) -> Process {
-    let mut finding_of = vec![-1; process.sites.len()];
-    for (position, finding) in (0..).zip(&process.findings) {
-        finding.sites.iter().for_each(|site| finding_of[*site] = position);
-    }
-    let mut threads = FxHashMap::default();
-    let shares = shares::of(process).map(|share| {
-        let count = threads.len();
-        let thread = *threads.entry(text(&share.thread_name())).or_insert(count);
-        (
-            tree.node(share.stack, share.is_cut),
-            thread,
-            share.site.map_or(-1, |site| finding_of[site]),
-            share.amounts,
-        )
+    let (telling, mut threads) = (process.telling(), FxHashMap::default());
+    let [shares, peak_shares] = [process, shares::source(process, Weight::Peak)].map(|state| {
+        let mut finding_of = vec![-1; state.sites.len()];
+        for (position, finding) in (0..).zip(&state.findings) {
+            finding.sites.iter().for_each(|site| finding_of[*site] = position);
+        }
+        let share = |share: shares::Share<'a>| {
+            let count = threads.len();
+            let thread = *threads.entry(text(&share.thread_name())).or_insert(count);
+            (
+                tree.node(share.stack, share.is_cut),
+                thread,
+                share.site.map_or(-1, |site| finding_of[site]),
+                share.amounts,
+            )
+        };
+        shares::of(state).map(share).collect()
     });
-    let shares = shares.collect();
-    let holders = process.peak.sites.iter().filter(|_| finding::has_let_go(process));
     let cgroup = process.cgroup.as_ref();
     Process {
         title,
@@ -233,12 +238,10 @@ fn process<'a>(
         notes: process.notes.iter().map(|note| text(note)).collect(),
         timeline: timeline(process, moments),
         threads: in_order(threads).collect(),
-        findings: process.findings.iter().map(|found| describe(found, process)).collect(),
-        peak: holders
-            .map(|site| {
-                (stack::place(site.frame.as_deref()), site.resident_bytes, tree.node(&site.stack, false))
-            })
-            .collect(),
+        findings: telling.findings.iter().map(|found| describe(found, telling)).collect(),
+        no_sites: words::no_sites(process),
+        has_let_go: process.has_let_go(),
+        peak_shares,
         shares,
     }
 }
@@ -262,7 +265,7 @@ fn describe(found: &analysis::Finding, process: &ProcessReport) -> Finding {
         caveat: finding::caveat(sites[0]),
         estimated: sites.iter().any(|site| site.estimated),
         rate: process.climb_of(found),
-        sort: words::sort_of(sites[0].memory),
+        distinction: words::distinction(process, found),
         line: line(&TrendLine::sum(sites.iter().map(|site| &site.line))),
     }
 }

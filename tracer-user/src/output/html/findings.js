@@ -1,6 +1,6 @@
 // The lines that hold memory, each with its trend, and its stacks on request.
 import { Table, button, byId, bytes, count, html, rate, replace, sparkline } from "./dom.js";
-import { report, stackAt, stackList } from "./model.js";
+import { NOTABLE_BYTES, report, stackAt, stackList } from "./model.js";
 
 /**
  * @typedef {{
@@ -65,7 +65,7 @@ function details({ process, finding, shares }, scope) {
 export function showFindings(scope) {
   const rows = findingRows(scope);
   const opener = (/** @type {Row} */ row) =>
-    button({ class: "plain", "aria-expanded": "false" }, [html("code", {}, [row.finding.place]), html("span", { class: "quiet" }, [row.finding.sort])], (self) => {
+    button({ class: "plain", "aria-expanded": "false" }, [html("code", {}, [row.finding.place]), html("span", { class: "quiet" }, [row.finding.distinction])], (self) => {
       const [line, isOpen] = [self.closest("tr"), self.getAttribute("aria-expanded") === "true"];
       self.setAttribute("aria-expanded", String(!isOpen));
       if (isOpen) line?.nextElementSibling?.remove();
@@ -76,21 +76,21 @@ export function showFindings(scope) {
   const columns = [
     { name: "#", style: "quiet", cell: (row) => String(row.rank), order: (row) => -row.rank },
     { name: "Where", style: "name", cell: opener, order: (row) => row.finding.place },
-    { name: "Process", style: "name quiet", cell: (row) => row.process.title, order: (row) => row.process.title },
-    { name: "Trend", style: "", cell: (row) => sparkline(row.finding.line, row.finding.rate > 0) },
+    { name: "Process", style: "name quiet wide", cell: (row) => row.process.title, order: (row) => row.process.title },
+    { name: "Trend", style: "wide", cell: (row) => sparkline(row.finding.line, row.finding.rate > 0) },
     { name: "Growth", style: "number growing", cell: (row) => rate(row.finding.rate), order: (row) => row.finding.rate },
     { name: "Retained", style: "number", cell: (row) => about(row) + bytes(row.retained), order: (row) => row.retained },
-    { name: "Resident", style: "number", cell: (row) => about(row) + bytes(row.resident), order: (row) => row.resident },
-    { name: "Count", style: "number", cell: (row) => (row.items ? about(row) + count(row.items) : ""), order: (row) => row.items },
+    { name: "Resident", style: "number wide", cell: (row) => about(row) + bytes(row.resident), order: (row) => row.resident },
+    { name: "Count", style: "number wide", cell: (row) => (row.items ? about(row) + count(row.items) : ""), order: (row) => row.items },
   ];
   const isNarrowed = scope.thread || scope.search;
   const caution = isNarrowed && rows.length ? ". The trend and the growth are those of the whole line." : "";
-  byId("found").textContent = count(rows.length, "line") + caution;
-  // Every program's loader holds a few pages, and those wait behind the button.
-  const least = rows.reduce((sum, row) => sum + row.resident, 0) / 200;
+  const when = scope.processes[0]?.hasLetGo ? ", at the peak for a process that freed its memory as it ended" : "";
+  byId("found").textContent = count(rows.length, "line") + when + caution;
+  const least = Math.max(NOTABLE_BYTES, rows.reduce((sum, row) => sum + row.resident, 0) / 200);
   const notable = rows.filter((row) => row.finding.rate > 0 || row.resident >= least).length;
   findingTable.shown = Math.min(Math.max(notable, FEWEST_ROWS), findingTable.firstRows);
   findingTable.show(columns.filter(({ name }) => name !== "Process" || report.processes.length > 1), rows);
-  const nothing = isNarrowed ? "Nothing matches the filters." : "No site holds memory that was allocated during the trace.";
+  const nothing = isNarrowed ? "Nothing matches the filters." : (scope.processes[0]?.noSites ?? "");
   replace(byId("rows"), [rows.length ? findingTable.element : html("p", { class: "quiet" }, [nothing])]);
 }

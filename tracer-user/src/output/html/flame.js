@@ -10,9 +10,11 @@ import { report, stackAt } from "./model.js";
  * }} Box
  */
 
+export const WEIGHT = { retained: 0, resident: 1, count: 2, faults: 3, peak: 4 };
 const ROW_PIXELS = 22;
 const NARROWEST_PIXELS = 2;
 const NARROWEST_WITH_TEXT = 28;
+const HAIRLINE_ROWS = 3;
 
 /** @type {Box} */
 const NO_BOX = { label: { text: "", detail: "", style: "" }, amount: 0, depth: 0, parent: null, towers: [] };
@@ -22,7 +24,7 @@ const flame = { root: NO_BOX, zoomed: NO_BOX, current: NO_BOX, boxes: /** @type 
 /** @param {number} amount */
 function weighed(amount) {
   const weight = select("weight").selectedIndex;
-  return weight < 2 ? bytes(amount) : count(amount, weight === 2 ? "item" : "fault");
+  return weight === WEIGHT.count ? count(amount, "item") : weight === WEIGHT.faults ? count(amount, "fault") : bytes(amount);
 }
 
 /** @param {Box} box */
@@ -68,8 +70,13 @@ export function drawFlame(zoomed = flame.zoomed) {
   };
   for (let outer = zoomed.parent; outer; outer = outer.parent) draw(outer, 0, width, "outer");
   const waiting = zoomed.amount > 0 ? [{ box: zoomed, left: 0 }] : [];
+  let deepest = zoomed.depth;
   for (const { box, left } of waiting) {
-    draw(box, left, (box.amount / zoomed.amount) * width);
+    const own = (box.amount / zoomed.amount) * width;
+    // Rows of hairlines alone would only make the page long.
+    if (box.depth > deepest + HAIRLINE_ROWS) break;
+    if (own >= NARROWEST_WITH_TEXT) deepest = box.depth;
+    draw(box, left, own);
     let next = left;
     for (const child of childrenOf(box)) {
       const pixels = (child.amount / zoomed.amount) * width;
@@ -109,8 +116,8 @@ export function showFlame(scope) {
   let found = 0;
   for (const process of scope.processes) {
     const [title, threads] = [mark(process.title), process.threads.map(mark)];
-    for (const [node, thread, , amounts] of scope.shares(process)) {
-      const amount = amounts[weight];
+    for (const [node, thread, , amounts] of scope.shares(process, weight === WEIGHT.peak)) {
+      const amount = amounts[weight === WEIGHT.peak ? WEIGHT.resident : weight];
       if (amount === 0) continue;
       const frames = (folds ? scope.fold(stackAt(node)) : stackAt(node)).map((frame) => labels[frame]);
       root.towers.push({ path: [title, threads[thread]].slice(0, split).concat(inverts ? frames : frames.reverse()), amount });

@@ -3,7 +3,7 @@ import { listenToChart, showChart } from "./chart.js";
 import { showCluster } from "./cluster.js";
 import { byId, html, input, replace, select } from "./dom.js";
 import { showFindings } from "./findings.js";
-import { drawFlame, listenToFlame, showFlame } from "./flame.js";
+import { WEIGHT, drawFlame, listenToFlame, showFlame } from "./flame.js";
 import { Scope, report } from "./model.js";
 import { showVerdict } from "./summary.js";
 
@@ -52,7 +52,8 @@ function start() {
   const gaps = report.troubles.length > 0 ? "Some nodes are missing or have gaps; they are listed below." : report.quality;
   Object.assign(byId("warning"), { hidden: !report.isIncomplete, textContent: `This report is incomplete. ${gaps}` });
   offer("host", "all", hosts);
-  select("weight").selectedIndex = report.weight;
+  // A reservation that was never touched would fill a graph of retained bytes.
+  select("weight").selectedIndex = report.weight ?? (report.processes[0]?.hasLetGo ? WEIGHT.peak : WEIGHT.resident);
   select("split").selectedIndex = report.split ?? Number(report.processes.length > 1 && hosts.length === 1);
   /** @type {HTMLElement} */ (document.querySelector("main")).hidden = false;
 

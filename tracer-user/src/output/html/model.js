@@ -3,7 +3,7 @@ import { byId, html, input, select } from "./dom.js";
 
 /**
  * @typedef {{name: string, short: string, place: string, path: string, owner: "own" | "library" | "runtime" | "mark"}} Frame
- * @typedef {{place: string, sort: string, figures: string, caveat: string?, estimated: boolean, rate: number, line: string}} Finding
+ * @typedef {{place: string, distinction: string, figures: string, caveat: string?, estimated: boolean, rate: number, line: string}} Finding
  * @typedef {[node: number, thread: number, finding: number, amounts: number[]]} Share
  * @typedef {{place: string, details: string, verdict: string, processes: number[]}} Cause
  * @typedef {{
@@ -11,10 +11,10 @@ import { byId, html, input, select } from "./dom.js";
  *   isSuspect: boolean, isOutlier: boolean, rate: number, rss: number, timeLeft: string, line: string,
  *   limit: number?, limitGroup: string?, machine: number, before: number[], growth: number[], remarks: string[],
  *   advice: string?, notes: string[], timeline: number[][], threads: string[], findings: Finding[],
- *   peak: [place: string, bytes: number, node: number][], shares: Share[],
+ *   noSites: string, hasLetGo: boolean, shares: Share[], peakShares: Share[],
  * }} Process
  * @typedef {{
- *   quality: string, isIncomplete: boolean, summary: string, categories: string[], weight: number, split: number?,
+ *   quality: string, isIncomplete: boolean, summary: string, categories: string[], weight: number?, split: number?,
  *   processes: Process[], causes: Cause[], troubles: [string, string][], frames: Frame[], parents: number[],
  *   frameOf: number[],
  * }} Report
@@ -22,6 +22,9 @@ import { byId, html, input, select } from "./dom.js";
 
 /** @type {Report} */
 export const report = JSON.parse(byId("data").textContent ?? "");
+
+/** Every program's loader holds a few pages, which are no news. */
+export const NOTABLE_BYTES = 64 * 1024;
 
 /** The positions of the frames of a stack, innermost first. @param {number} node */
 export function stackAt(node) {
@@ -47,10 +50,11 @@ export class Scope {
     });
   }
 
-  /** @param {Process} process */
-  shares(process) {
+  /** By default, those that its findings are made from. @param {Process} process */
+  shares(process, isAtPeak = process.hasLetGo) {
+    const shares = isAtPeak ? process.peakShares : process.shares;
     const thread = process.threads.indexOf(this.thread);
-    return this.thread ? process.shares.filter((share) => share[1] === thread) : process.shares;
+    return this.thread ? shares.filter((share) => share[1] === thread) : shares;
   }
 
   /**

@@ -1,22 +1,22 @@
 // The answer: the verdict on the likeliest process, and the line behind it.
-import { byId, bytes, html, rate, replace } from "./dom.js";
-import { stackAt, stackList } from "./model.js";
+import { byId, html, rate, replace } from "./dom.js";
+import { NOTABLE_BYTES, stackAt, stackList } from "./model.js";
 
 const FRAMES_IN_SUMMARY = 6;
 
 /** @param {import("./model.js").Process} process @param {import("./model.js").Scope} scope */
 function cause(process, scope) {
-  const [[holder], [finding]] = [process.peak, process.findings];
-  const first = process.shares.find((share) => share[2] === 0);
-  const node = holder ? holder[2] : first?.[0];
-  if (node === undefined || (process.verdict === "stable" && !holder)) return null;
-  const heading = holder ? "The largest holder at its peak" : process.isSuspect ? "The likeliest cause" : "The first finding";
+  const [finding] = process.findings;
+  const first = (process.hasLetGo ? process.peakShares : process.shares).find((share) => share[2] === 0);
+  const isNotable = first && (finding.rate > 0 || first[3][1] >= NOTABLE_BYTES) && (process.verdict !== "stable" || process.hasLetGo);
+  if (!first || !(isNotable || process.isSuspect)) return null;
+  const heading = process.isSuspect ? "The likeliest cause" : process.hasLetGo ? "The first finding at its peak" : "The first finding";
   return html("div", {}, [
     html("h3", {}, [heading]),
-    html("code", { class: "place" }, [holder ? holder[0] : finding.place]),
-    html("div", {}, [holder ? `${bytes(holder[1])} resident` : finding.figures]),
-    stackList(scope.fold(stackAt(node)).slice(0, FRAMES_IN_SUMMARY)),
-    !holder && finding.caveat && html("div", { class: "quiet" }, [`Note: ${finding.caveat}.`]),
+    html("code", { class: "place" }, [finding.place]),
+    html("div", {}, [finding.figures]),
+    stackList(scope.fold(stackAt(first[0])).slice(0, FRAMES_IN_SUMMARY)),
+    finding.caveat && html("div", { class: "quiet" }, [`Note: ${finding.caveat}.`]),
   ]);
 }
 

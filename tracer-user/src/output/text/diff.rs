@@ -8,37 +8,42 @@ use super::{printable, stack};
 use crate::analysis::diff::{Change, Diff, Figures, Outcome, Side, Status};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
-/// A line that does not grow is shown if it changed by this much.
+/// A line is shown if it has a hundredth of the growth, or changed by a hundredth of all and by this much.
 const WORTH_A_ROW: u64 = 64 << 10;
 
 pub fn write(diff: &Diff, top: usize, to: &mut dyn Write) -> io::Result<()> {
-    let (colour, outcome) = match diff.outcome {
-        Outcome::Fixed => (GOOD, "FIXED"),
-        Outcome::Better => (DOUBTFUL, "BETTER"),
-        Outcome::NotFixed => (BAD, "NOT FIXED"),
-        Outcome::Worse => (BAD, "WORSE"),
-        Outcome::NoGrowth => (GOOD, "NO GROWTH"),
-        Outcome::Inconclusive => (STRONG, "INCONCLUSIVE"),
+    let outcome = words::outcome_name(diff.outcome);
+    let colour = match diff.outcome {
+        Outcome::Fixed => GOOD,
+        Outcome::Better => DOUBTFUL,
+        Outcome::NotFixed | Outcome::Worse => BAD,
+        Outcome::Same | Outcome::Inconclusive => STRONG,
     };
     writeln!(to, "{colour}{outcome}{colour:#}. {}\n", printable(&diff.reason))?;
-    let labels = ["", "Program", "Verdict", "Growth", "Traced for", "Resident memory", "Retained by sites"];
+    let labels = [
+        "",
+        "Program",
+        "Verdict",
+        "Growth",
+        "Traced for",
+        "Resident memory",
+        "At its peak",
+        "Retained by sites",
+    ];
     let [before, after] = [("Before", &diff.before), ("After", &diff.after)].map(totals);
     let width = before.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
     for ((label, before), after) in labels.iter().zip(before).zip(after) {
         writeln!(to, "  {label:<18} {before:<width$}    {after}")?;
     }
-    write_changes(&diff.changes, top, to)?;
-    let [old, new] = [diff.before.duration_s, diff.after.duration_s];
-    if old.max(new) > 1.25 * old.min(new) {
-        writeln!(to, "Note: the traces differ in length, so compare rates and not sizes.")?;
-    }
+    write_changes(diff, top, to)?;
+    diff.notes.iter().try_for_each(|note| writeln!(to, "Note: {}", printable(note)))?;
     for (name, side) in [("Before", &diff.before), ("After", &diff.after)] {
         writeln!(to, "{name}: {}", words::quality(side.report))?;
     }
     Ok(())
 }
 
-fn totals((heading, side): (&str, &Side)) -> [String; 7] {
+fn totals((heading, side): (&str, &Side)) -> [String; 8] {
     let others = (side.processes > 1).then(|| format!(" and {}", Count(side.processes as u64 - 1, "other")));
     [
         heading.into(),
@@ -47,18 +52,21 @@ fn totals((heading, side): (&str, &Side)) -> [String; 7] {
         if side.growth_bytes_per_s > 0 { words::rate(side.growth_bytes_per_s) } else { "none".into() },
         Seconds(side.duration_s).to_string(),
         Delta(side.rss_growth_bytes).to_string(),
+        Delta(side.peak_growth_bytes).to_string(),
         Bytes(side.retained_bytes).to_string(),
     ]
 }
 
-fn write_changes(changes: &[Change], top: usize, to: &mut dyn Write) -> io::Result<()> {
+fn write_changes(diff: &Diff, top: usize, to: &mut dyn Write) -> io::Result<()> {
+    let least = WORTH_A_ROW.max(diff.before.retained_bytes.max(diff.after.retained_bytes) / 100);
+    let least_rate = diff.before.growth_bytes_per_s.max(diff.after.growth_bytes_per_s) / 100;
     let is_notable = |change: &&Change| {
-        change.is_growing()
-            || (change.status != Status::Same && change.retained_change_bytes.unsigned_abs() >= WORTH_A_ROW)
+        change.before.iter().chain(&change.after).any(|figures| figures.growth_bytes_per_s > least_rate)
+            || (change.status != Status::Same && change.retained_change_bytes.unsigned_abs() >= least)
     };
-    let notable: Vec<&Change> = changes.iter().filter(is_notable).collect();
+    let notable: Vec<&Change> = diff.changes.iter().filter(is_notable).collect();
     if notable.is_empty() {
-        return writeln!(to, "\nNo line changed by more than {}.\n", Bytes(WORTH_A_ROW));
+        return writeln!(to, "\nNo line changed by more than {}.\n", Bytes(least));
     }
     let rows: Vec<_> = notable
         .iter()
@@ -95,7 +103,13 @@ fn figures(figures: &Option<Figures>) -> String {
 fn place(change: &Change) -> String {
     let [old, new] = [&change.before, &change.after].map(|figures| figures.as_ref()?.frame.as_deref());
     let moved = old.zip(new).and_then(|(old, new)| old.line.filter(|line| Some(*line) != new.line));
+    let via = change
+        .caller
+        .as_ref()
+        .map(|caller| format!(" via {}", printable(&stack::shorten(caller))))
+        .unwrap_or_default();
     stack::place(new.or(old))
         + words::sort_of(change.memory)
+        + &via
         + &moved.map(|line| format!(" (was line {line})")).unwrap_or_default()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::paint::STRONG;
-use super::{printable, stack};
+use super::{printable, stack, words};
 use crate::analysis::{Ended, Finding, Kind, ProcessReport, Shape, Site, is_users_code};
 use crate::ledger::Memory;
 use crate::units::{Bytes, Count, Delta, Seconds};
@@ -32,7 +32,7 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     let retained = |findings: &[&Finding]| findings.iter().map(|finding| finding.retained_bytes).sum::<u64>();
     let mut remarks = Vec::new();
     if held.is_empty() {
-        remarks.push("No site holds memory that was allocated during the trace.".into());
+        remarks.push(words::no_sites(process).into());
     } else if held.len() > shown.len() {
         let rest = Count((held.len() - shown.len()) as u64, "lesser finding");
         remarks.push(format!("Not shown: {rest}, retaining {}.", Bytes(retained(&held) - retained(&shown))));
@@ -113,7 +113,12 @@ pub fn figures(finding: &Finding, sites: &[&Site], most: u64) -> String {
         let [low, high] = [0, 1].map(|end| {
             sites.iter().map(|site| site.interval_bytes.map_or(site.retained_bytes, |ends| ends[end])).sum()
         });
-        size = format!("~{size} ({} to {})", Bytes(low), Bytes(most.max(retained).min(high)));
+        let ends = [low, most.max(retained).min(high)].map(|end| Bytes(end).to_string());
+        size = if ends[0] == ends[1] {
+            format!("~{size}")
+        } else {
+            format!("~{size} ({} to {})", ends[0], ends[1])
+        };
     }
     let mut parts = vec![if is_estimate { size } else { format!("{size} in {}", Count(count, noun)) }];
     if sites[0].awaits_collection {
@@ -154,50 +159,20 @@ pub fn threads(sites: &[&Site]) -> String {
     format!("thread {} ({}){}", printable(name), tid.0, others.unwrap_or_default())
 }
 
-/// For a process that let go of its memory before it ended.
+/// For a process that has ended.
 pub fn write_peak(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io::Result<()> {
-    let Some(ended) = process.ended else { return Ok(()) };
-    let peak = &process.peak;
-    let at_peak: u64 = peak.sites.iter().map(|site| site.resident_bytes).sum();
-    let at_end: u64 = process.sites.iter().map(|site| site.resident_bytes).sum();
-    if at_peak <= at_end + at_end / 8 + SMALLEST_PAGES_FINDING {
-        return if ended == Ended::Exit {
-            writeln!(to, "Resident memory peaked at {}.\n", Bytes(peak.rss_bytes))
-        } else {
-            Ok(())
-        };
+    let (Some(ended), Some(peak)) = (process.ended, &process.at_peak) else { return Ok(()) };
+    let (most, at_end) = (Bytes(process.peak.rss_bytes), process.held_bytes());
+    if peak.held_bytes() > at_end + at_end / 8 + SMALLEST_PAGES_FINDING {
+        writeln!(
+            to,
+            "Resident memory peaked at {most}. The largest holders, after {}:\n",
+            Seconds(peak.duration_s)
+        )?;
+        write_all(peak, top, to)
+    } else if ended == Ended::Exit {
+        writeln!(to, "Resident memory peaked at {most}.\n")
+    } else {
+        Ok(())
     }
-    writeln!(
-        to,
-        "Resident memory peaked at {}. The largest holders, {} into the trace:",
-        Bytes(peak.rss_bytes),
-        Seconds(peak.at_s)
-    )?;
-    let mut places: Vec<(String, u64)> = Vec::new();
-    for site in &peak.sites {
-        let place = stack::place(site.frame.as_deref());
-        match places.iter_mut().find(|(known, _)| *known == place) {
-            Some((_, bytes)) => *bytes += site.resident_bytes,
-            None => places.push((place, site.resident_bytes)),
-        }
-    }
-    for (rank, (place, bytes)) in
-        places.iter().take(top).filter(|(_, bytes)| *bytes >= at_peak / 100).enumerate()
-    {
-        writeln!(to, "  {:>9}  {place}", Bytes(*bytes))?;
-        if rank == 0 {
-            stack::lines(&peak.sites[0].stack, false)
-                .iter()
-                .try_for_each(|line| writeln!(to, "               {line}"))?;
-        }
-    }
-    writeln!(to)
-}
-
-/// Whether a process freed most of its memory on its way out, so that its peak says more than its end.
-pub fn has_let_go(process: &ProcessReport) -> bool {
-    let at_peak = process.peak.sites.first().map_or(0, |site| site.resident_bytes);
-    process.ended.is_some()
-        && process.sites.iter().all(|site| site.resident_bytes < at_peak / 2)
-        && at_peak >= 1 << 20
 }

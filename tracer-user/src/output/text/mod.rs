@@ -48,7 +48,7 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
         }
         return writeln!(to, "{}", quality(report));
     }
-    let held = |process: &ProcessReport| process.sites.iter().map(|site| site.resident_bytes).sum::<u64>();
+    let held = ProcessReport::held_bytes;
     let size = |process: &ProcessReport| {
         held(process).max(process.peak.rss_bytes.saturating_sub(process.rss_start_bytes))
     };
@@ -91,13 +91,15 @@ fn write_process(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     }
     writeln!(to)?;
     account::write(process, to)?;
-    if finding::has_let_go(process) {
+    if process.has_let_go() {
         finding::write_peak(process, top, to)?;
-        writeln!(to, "Still held at its end:\n")?;
-        finding::write_all(process, top.min(2), to)?;
+        if process.held_bytes() >= 1 << 20 {
+            writeln!(to, "Still held at its end:\n")?;
+            finding::write_all(process, top.min(2), to)?;
+        }
     } else if process.traced {
         finding::write_all(process, top, to)?;
-        finding::write_peak(process, top, to)?;
+        finding::write_peak(process, top.min(AUDIT_FINDINGS), to)?;
     }
     let advice = process.advice.iter().map(|advice| ("Advice", advice));
     let remarks: Vec<_> = advice.chain(process.notes.iter().map(|note| ("Note", note))).collect();
