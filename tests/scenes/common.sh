@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # A scene runs as the first process of new PID, mount, network and host name namespaces, so all that it starts ends
 # with it. Its folder is empty but for the programs that the test has put there.
-set -euo pipefail
+set -Eeuo pipefail
+trap 'echo "status $? from: $BASH_COMMAND" >&2' ERR
 [ $$ = 1 ]
 ip link set lo up
 

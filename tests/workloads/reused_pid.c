@@ -10,7 +10,7 @@ static int stranger(void) {
     memcpy(code, (void *)malloc, sizeof code);
     say("started");
     for (double end = seconds() + 2; seconds() < end; keep(malloc(100)))
-        if (memcmp(code, (void *)malloc, sizeof code) != 0 || usleep(100) != 0) return 1;
+        CHECK(memcmp(code, (void *)malloc, sizeof code) == 0 && usleep(100) == 0);
     return 0;
 }
 
