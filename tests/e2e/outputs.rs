@@ -39,18 +39,11 @@ fn the_flame_graph_and_the_folded_stacks_have_the_totals_of_the_json() {
 
 /// What `go tool pprof` says of a recording.
 pub fn pprof(recording: &Path, options: &[&str]) -> Option<String> {
-    let (go, profile) = (runtime("go/bin/go")?, recording.with_extension("pb.gz"));
+    let (pprof, profile) = (runtime("go/bin/pprof")?, recording.with_extension("pb.gz"));
     assert!(
         leakbpf().arg("report").arg(recording).arg("-o").arg(&profile).output().unwrap().status.success()
     );
-    Some(said(
-        &Command::new(go)
-            .args(["tool", "pprof", "-symbolize=none"])
-            .args(options)
-            .arg(profile)
-            .output()
-            .unwrap(),
-    ))
+    Some(said(&Command::new(pprof).arg("-symbolize=none").args(options).arg(profile).output().unwrap()))
 }
 
 #[test]
@@ -118,7 +111,8 @@ fn no_format_and_no_verb_minds_a_closed_pipe() {
         vec!["completions", "bash"],
         vec!["--help"],
     ]) {
-        let output = leakbpf().args(&arguments).stdout(std::io::pipe().unwrap().1).output().unwrap();
+        let (_, writer) = std::io::pipe().unwrap();
+        let output = leakbpf().args(&arguments).stdout(writer).output().unwrap();
         assert!(output.status.success() && output.stderr.is_empty(), "{arguments:?}: {output:?}");
     }
 }

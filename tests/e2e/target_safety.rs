@@ -30,8 +30,8 @@ fn check(case: &str, modes: &[&str]) {
         target.finish();
         let process = report.processes.iter().find(|process| process.pid == pid).unwrap();
         let notes = process.rest["notes"].to_string();
-        let is_excused =
-            notes.contains("seccomp") || (*mode == "auto" && notes.contains("To stay within its budget"));
+        let is_excused = (notes.contains("seccomp") && !crate::doctor::are_return_probes_safe())
+            || (*mode == "auto" && notes.contains("To stay within its budget"));
         assert!(
             process.retained("heap", "afterwards") == (30_000, 10) || is_excused,
             "in {mode} mode: {process:?}"
@@ -90,6 +90,17 @@ fn two_tracers_at_once_each_see_every_byte_and_one_outlasts_the_other() {
     for tracer in [second, third] {
         assert_eq!(tracer.stop().process().retained("heap", "kept"), (kept, 16 * 500));
     }
+    target.finish();
+}
+
+#[test]
+fn forked_children_do_not_keep_the_breakpoints() {
+    let mut target = Target::start(&mut Workload::OwnCode.command());
+    let tracer = Tracer::attach(&[&target], &[]);
+    target.go();
+    target.read_until("reaped");
+    tracer.stop();
+    target.go();
     target.finish();
 }
 

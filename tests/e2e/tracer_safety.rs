@@ -76,6 +76,28 @@ fn a_full_table_of_threads_is_told_and_invents_no_leak() {
     target.finish();
 }
 
+#[test]
+fn a_full_table_of_processes_is_told_and_keeps_the_ones_that_it_has() {
+    use tracer_ebpf::tables::{MAX_PROCESSES, Target as Entry};
+    let mut target = Target::start(Workload::Family.command().arg(Workload::Simple.path()));
+    let tracer = Tracer::attach(&[&target], &["--mode", "exact"]);
+    let (maps, sizes) =
+        (maps(&tracer), format!("value_size:\t{}\nmax_entries:\t{MAX_PROCESSES}\n", size_of::<Entry>()));
+    let targets = maps.iter().find(|map| describe(*map).contains(&sizes)).unwrap();
+    // No process has such an id.
+    (0..MAX_PROCESSES).for_each(|number| _ = element(targets, 2, u32::MAX - number, &mut [0; 32]));
+    target.go();
+    target.wait_until_done();
+    let report = tracer.stop();
+    assert!(
+        report.said.contains("too many processes") && report.quality["lost"]["table_full"] == 4,
+        "{}",
+        report.quality
+    );
+    assert_eq!((report.processes.len(), report.processes[0].retained("heap", "in_parent")), (1, (201, 1)));
+    target.finish();
+}
+
 /// Runs a line of shell that loses an output, and checks that the trace is kept.
 fn check_rescue(line: &str, problem: &str) -> String {
     let folder = tempfile::tempdir().unwrap();

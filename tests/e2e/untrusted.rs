@@ -138,6 +138,18 @@ fn an_output_does_not_follow_what_another_user_has_planted() {
     assert_eq!(fs::read_to_string(path("private/precious")).unwrap(), "as it was");
 }
 
+#[test]
+fn a_recording_to_standard_output_leaves_its_link_in_dev_alone() {
+    let line = r#"mount -t tmpfs none /dev && mknod /dev/null c 1 3 && ln -s /proc/self/fd/1 /dev/stdout &&
+        "$0" --record /dev/stdout -- true && test -L /dev/stdout"#;
+    let output = Command::new("unshare")
+        .args(["--mount", "sh", "-c", line])
+        .arg(leakbpf().get_program())
+        .output()
+        .unwrap();
+    assert!(output.status.success() && output.stdout.starts_with(b"LEAKBPF\n"), "{}", said(&output));
+}
+
 /// The ids are set as the setuid bit would set them, so that no such file need exist.
 #[test]
 fn it_refuses_to_run_setuid() {

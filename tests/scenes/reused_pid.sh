@@ -9,6 +9,7 @@ eventually grep ready parent.log
 tracer=$!
 eventually grep tracing leakbpf.log
 kill -STOP $tracer
+eventually sh -c "! grep -L stopped /proc/$tracer/task/*/status | grep ."
 echo >&3
 eventually grep 'done' parent.log
 sleep 0.1

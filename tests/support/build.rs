@@ -70,6 +70,7 @@ workloads! {
     Switching: "gcc" "switching.c" "",
     Awkward: "g++" "awkward.cpp" "",
     ReusedPid: "gcc" "reused_pid.c" "",
+    OwnCode: "gcc" "own_code.c" "",
 }
 
 pub fn sources() -> PathBuf {

@@ -81,13 +81,13 @@ pub struct Meter {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Session {
-    /// The device and inode of the tracer's PID namespace, and the tracer's pid there.
+    /// The device and inode of the tracer's PID namespace, and the id there of its thread that attaches.
     pub namespace_device: u64,
     pub namespace_inode: u64,
-    pub tracer_pid: u32,
+    pub asking_thread: u32,
     /// How deeply that namespace is nested.
     pub namespace_level: u32,
-    /// The initial namespace's number for the pid that the tracer last waited for.
+    /// The initial namespace's number for the pid which that thread last waited for.
     pub global_pid: u32,
     /// Where a task's user registers lie in its kernel stack. It depends on the kernel's configuration.
     pub registers_offset: u32,

@@ -148,9 +148,9 @@ fn examine_probes(checkup: &mut Checkup, as_root: &str) {
         ReturnProbes::Unsafe => {
             anyhow::bail!("a seccomp filter can kill a target for them, so auto mode traces pages only")
         }
-        ReturnProbes::Unknown => anyhow::bail!(
-            "they cannot be shown to be safe, so a target with a seccomp filter is traced by pages"
-        ),
+        ReturnProbes::Unknown => {
+            anyhow::bail!("they cannot be shown to be safe, so auto mode traces pages only")
+        }
     });
 }
 

@@ -4,14 +4,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::allocator::Allocator;
 use crate::analysis::{self, Suppressions, diff};
-use crate::host::allocator::Allocator;
 use crate::host::{self, Root};
 use crate::output::{Document, Format, Split, Style};
 use crate::stacks::Module;
 use crate::{arch, probes, recording, runtimes};
 
-const PARSERS: [fn(&[u8]); 7] = [elf, code, recording_json, text, record, runtimes::fuzz, host::fuzz];
+const PARSERS: [fn(&[u8]); 8] =
+    [elf, code, recording_json, text, record, runtimes::fuzz, host::fuzz, runtimes::fuzz_memory];
 const RECORDING: &[u8] = include_bytes!("../../tests/recordings/version-1.leakbpf");
 
 pub fn run(input: &[u8]) {
@@ -35,6 +36,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         [&jitdump[..], b"\n1000 20 JS:*load /app/main.js:4:14\n"].concat(),
         b"1000-3000 r-xp 00002000 fe:00 77 /a.so (deleted)\n/kubepods/pod0a1b/slurm/job_81/step_0\nRANK=3\0"
             .to_vec(),
+        (0..64_u16).flat_map(|index| (0x1000 + index * index % 64 * 16).to_le_bytes()).collect(),
     ];
     (0..).zip(seeds).map(|(first, seed)| [vec![first], seed].concat()).collect()
 }

@@ -6,6 +6,7 @@
 //! This library is internal. It exists so that the fuzzers can link to it, and may change in any release.
 
 mod agent;
+mod allocator;
 mod analysis;
 mod arch;
 mod cli;

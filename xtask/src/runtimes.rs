@@ -60,3 +60,12 @@ pub fn install(sh: &Shell, runtimes: &[Runtime]) -> Result<()> {
     }
     Ok(())
 }
+
+/// `go tool pprof` builds itself at its first use, which would slow the tests that run beside it.
+pub fn build_pprof(sh: &Shell) -> Result<()> {
+    let [go, pprof] = [folder()?.join("go/bin/go"), folder()?.join("go/bin/pprof")];
+    if go.exists() && !pprof.exists() {
+        cmd!(sh, "{go} build -o {pprof} cmd/pprof").run()?;
+    }
+    Ok(())
+}

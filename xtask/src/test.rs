@@ -64,6 +64,7 @@ pub struct Suites {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     runtimes::install(sh, &runtimes::USUAL)?;
+    runtimes::build_pprof(sh)?;
     browser::install(sh)?;
     let versions = if options.full { &["--include-ignored"][..] } else { &[] };
     if options.full {

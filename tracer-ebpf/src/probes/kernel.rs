@@ -138,19 +138,19 @@ pub fn current_ids() -> (u32, u32) {
 
 #[inline(always)]
 pub fn session() -> Option<&'static mut Session> {
-    // SAFETY: the map outlives the program, and concurrent writers of a field all write the same value.
+    // SAFETY: the map outlives the program, and each field has one writer, or writers of the same value.
     SESSION.get_ptr_mut(0).map(|session| unsafe { &mut *session })
 }
 
-/// Whether the current task belongs to the tracer.
+/// Whether the current task is the tracer's thread that wants a pid translated.
 #[inline(always)]
-pub fn is_tracer(session: &Session) -> bool {
+pub fn is_asking(session: &Session) -> bool {
     let mut ids = aya_ebpf::bindings::bpf_pidns_info { pid: 0, tgid: 0 };
     // SAFETY: the helper writes within `ids`, and zeros it for a task in another namespace.
     unsafe {
         helpers::bpf_get_ns_current_pid_tgid(session.namespace_device, session.namespace_inode, &mut ids, 8);
     }
-    ids.tgid == session.tracer_pid
+    ids.pid == session.asking_thread
 }
 
 /// The number that a `struct pid` has in the namespace at `level`.

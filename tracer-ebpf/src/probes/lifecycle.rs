@@ -16,7 +16,7 @@ use crate::targets::{self, TARGETS, THREADS, header};
 #[raw_tracepoint(tracepoint = "sched_process_wait")]
 fn translate_pid(context: RawTracePointContext) {
     let Some(session) = kernel::session() else { return };
-    if kernel::is_tracer(session) {
+    if kernel::is_asking(session) {
         session.namespace_level = field!(kernel::current_task(), task_thread_pid, pid_level);
         session.global_pid = kernel::pid_number(context.arg(0), 0);
     }

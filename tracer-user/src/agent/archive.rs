@@ -7,7 +7,8 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 
-use crate::output::file;
+use crate::host::file;
+use crate::output;
 
 const ENDINGS: [&str; 3] = [".leakbpf", "-oom.txt", "-oom.json"];
 /// `20260131T235959.999Z`
@@ -22,7 +23,7 @@ pub struct Archive {
 impl Archive {
     pub fn open(folder: &Path, max_bytes: u64) -> Result<Self> {
         let archive = Self {
-            folder: file::expand(folder, std::process::id()),
+            folder: output::expand(folder, std::process::id()),
             prefix: format!("{}-", crate::host::name().replace('/', "_")),
             max_bytes,
         };

@@ -85,7 +85,7 @@ fn process(
     let (ended, exit_code, signal) = match latest.ended {
         None => (None, None, None),
         Some(Ending::Exit(code)) => (Some(Ended::Exit), Some(code), None),
-        Some(Ending::Unknown) => (Some(Ended::Exit), None, None),
+        Some(Ending::Unknown) => (Some(Ended::Unknown), None, None),
         Some(Ending::Signal(signal)) => (Some(Ended::Signal), None, Some(signal)),
         Some(Ending::OomKill) => (Some(Ended::OomKill), None, Some(libc::SIGKILL as u8)),
     };

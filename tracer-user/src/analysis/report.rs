@@ -93,6 +93,8 @@ pub enum Ended {
     Exit,
     Signal,
     OomKill,
+    /// No probe saw it end.
+    Unknown,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -12,8 +12,8 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
+use crate::allocator::Custom;
 use crate::analysis::expand_hosts;
-use crate::host::allocator::Custom;
 use crate::ledger::Filter;
 use crate::output::{Format, Split, Weight};
 use crate::units::{parse_duration, parse_percent, parse_size};

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::host::allocator::Custom;
+use crate::allocator::Custom;
 use crate::ids::Pid;
 use crate::units::{parse_duration, parse_size};
 

@@ -83,6 +83,8 @@ impl Heap {
                     let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
                     code.process().map_or_else(ended, |_| failure())
                 })?;
+            // The kernel takes only a pid, which may have gone to another process since it was checked.
+            code.process().ok_or_else(ended)?;
             self.probed.push(Probed {
                 binary: Arc::clone(binary),
                 since_ns: monotonic_ns(),

@@ -8,6 +8,7 @@ mod governor;
 mod heap;
 mod languages;
 mod lessons;
+mod lifecycle;
 mod modules;
 mod records;
 mod rounds;
@@ -21,7 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::host::allocator::Custom;
+use crate::allocator::Custom;
 use crate::host::{CensusTaker, Process, Root, limits};
 use crate::ids::{Pid, ProcessId, StackId};
 use crate::ledger::{Change, Filter, HeapProbes, Ledger, Losses, Snapshot, Start, Time};

@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::host::allocator::{self, Allocator, Custom, EntryPoint};
+use crate::allocator::{self, Allocator, Custom, EntryPoint};
 use crate::host::{self, Root};
 use crate::runtimes::{self, Starter};
 use crate::stacks::Module;
@@ -32,11 +33,12 @@ pub struct Modules {
     /// By device, inode and time of change.
     files: FxHashMap<(u64, u64, i64, i64), Option<Arc<Binary>>>,
     vdso: Option<File>,
+    swept: Instant,
 }
 
 impl Modules {
     pub fn new(customs: Vec<Custom>) -> Self {
-        Self { customs, files: FxHashMap::default(), vdso: None }
+        Self { customs, files: FxHashMap::default(), vdso: None, swept: Instant::now() }
     }
 
     /// The allocators that the user has named, and that no module has had so far.
@@ -66,6 +68,19 @@ impl Modules {
             }))
         });
         binary.clone()
+    }
+
+    /// Closes the files that no process has mapped and no stack runs through. An open file keeps its space after it is
+    /// deleted, and keeps its file system from being unmounted.
+    pub fn close_unused(&mut self) {
+        /// The next command of a script is likely to map them again.
+        const PAUSE: Duration = Duration::from_secs(10);
+        if self.swept.elapsed() > PAUSE {
+            let is_used =
+                |binary: &Arc<Binary>| Arc::strong_count(binary) + Arc::strong_count(&binary.module) > 2;
+            self.files.retain(|_, binary| binary.as_ref().is_some_and(is_used));
+            self.swept = Instant::now();
+        }
     }
 
     pub fn vdso(&mut self, root: &Arc<Root>) -> Option<Arc<Binary>> {

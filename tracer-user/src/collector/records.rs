@@ -1,19 +1,15 @@
 //! Turns each record into what it means for the ledger.
 
-use tracer_ebpf::records::{Exec, Exit, Fork, Frames, Header, STACK_SENT, flag};
+use tracer_ebpf::records::{Frames, Header, STACK_SENT, flag};
 
 use super::code::{Code, NamedFile, Route};
+use super::lifecycle::process_id;
 use super::thread_stacks::Resolved;
-use super::{Collector, Tracked, root_of, syscalls};
-use crate::host::Process;
-use crate::ids::{Address, PAGE_SIZE, Pid, ProcessId, Tid};
-use crate::ledger::{By, Change, Counters, Ending, Start, Toucher};
+use super::{Collector, Tracked, syscalls};
+use crate::ids::{Address, ProcessId, Tid};
+use crate::ledger::{By, Change, Toucher};
 use crate::probes::Record;
 use crate::stacks;
-
-fn process_id(pid: u32, image: u32) -> ProcessId {
-    ProcessId { pid: Pid(pid), image }
-}
 
 impl Collector {
     pub(super) fn handle(&mut self, header: Header, record: Record) {
@@ -105,114 +101,5 @@ impl Collector {
         let outside = if let Route::Allocator(inside) = route { &frames[inside..] } else { &frames };
         let items = languages.name(code, outside, &mut is_rooted);
         stacks.add_stack(head, Resolved { id: self.stacks.intern(&code.map, items, !is_rooted), route });
-    }
-
-    fn handle_newcomer(&mut self, id: ProcessId, header: Header, record: Record) {
-        match record {
-            Record::Fork(fork, name) => self.handle_fork(id, &fork, name),
-            Record::Exec(exec, name) => self.handle_exec(id, &exec, name),
-            // The program's file comes just ahead of its exec.
-            Record::File { inode, path } => {
-                self.programs.insert(id, NamedFile { path, inode, is_in_memory: false });
-            }
-            _ if self.strangers.contains(&id) => {}
-            _ if self.adopt(id).is_some() => self.handle(header, record),
-            _ => _ = self.strangers.insert(id),
-        }
-    }
-
-    /// Takes in a process whose fork or exec record was lost.
-    fn adopt(&mut self, id: ProcessId) -> Option<()> {
-        (self.probes.losses().process_events > 0).then_some(())?;
-        let process = Process::find(id.pid)?;
-        let mut tracked = self.inspect(process).ok()?;
-        self.follow(process, &mut tracked).ok()?;
-        if let Some(&former) = self.processes.keys().find(|known| known.pid == id.pid) {
-            self.end(former, crate::probes::monotonic_ns(), Ending::Unknown, None);
-        }
-        self.admit(id, crate::probes::monotonic_ns(), process.name(), Start::Attached, tracked);
-        self.update_heap(id, None);
-        Some(())
-    }
-
-    fn handle_fork(&mut self, id: ProcessId, fork: &Fork, name: String) {
-        let parent_id = process_id(fork.parent_pid, fork.parent_image);
-        let Some(parent) = self.processes.get(&parent_id) else { return };
-        let mut tracked = Tracked {
-            census: parent.census.forked(),
-            ..self.track(parent.code.forked(id.pid, fork.header.time_ns), parent.languages.lineage)
-        };
-        tracked.languages.start(&tracked.code);
-        if !tracked.budget.governor.is_open && parent.budget.governor.is_open {
-            // The child has copies of its parent's breakpoints. They only go when a probe of its own does.
-            tracked.heap.anticipate(
-                &mut self.probes,
-                &tracked.code,
-                &tracked.code.allocators,
-                &tracked.budget.governor,
-            );
-            tracked.heap.detach();
-        }
-        self.admit(id, fork.header.time_ns, name, Start::Forked { parent: parent_id }, tracked);
-        self.update_heap(id, Some(fork.header.time_ns));
-    }
-
-    fn handle_exec(&mut self, id: ProcessId, exec: &Exec, name: String) {
-        let previous_id = process_id(exec.previous_pid, exec.previous_image);
-        let previous_code = self.processes.get(&previous_id).map(|previous| previous.code.clone());
-        let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
-            return;
-        };
-        let mut tracked = self.track(Code::new(id.pid, exec.header.time_ns, root), id.image);
-
-        // After vfork the previous process is the parent, which lives on.
-        let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
-        if let Some(previous) = replacing.and_then(|previous| self.remove(previous)) {
-            (tracked.budget, tracked.census.labels) = (previous.budget, previous.census.labels);
-            if exec.header.flags & flag::NEW_LEADER == 0 {
-                tracked.heap = previous.heap.after_exec();
-            }
-        }
-        if let Some(program) = self.programs.remove(&id) {
-            tracked.code.add_program(&mut self.modules, &program, exec.code_start, exec.entry);
-        }
-        if let Some(previous) = previous_code.filter(|_| {
-            tracked.code.allocators.is_empty() && !tracked.code.has_go && tracked.budget.governor.is_open
-        }) {
-            tracked.heap.anticipate(
-                &mut self.probes,
-                &tracked.code,
-                &previous.allocators,
-                &tracked.budget.governor,
-            );
-        }
-        self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, tracked);
-        self.start_languages(id);
-        self.update_heap(id, Some(exec.header.time_ns));
-    }
-
-    fn handle_exit(&mut self, id: ProcessId, exit: &Exit) {
-        let status = exit.status as i32;
-        let ending = match libc::WTERMSIG(status) {
-            0 => Ending::Exit(libc::WEXITSTATUS(status) as u8),
-            libc::SIGKILL if exit.last.is_oom_victim != 0 => Ending::OomKill,
-            signal => Ending::Signal(signal as u8),
-        };
-        let [file, anonymous, swap, shared] = exit.last.counters.map(|pages| pages.max(0) as u64 * PAGE_SIZE);
-        let counters = Counters {
-            anonymous,
-            file,
-            shared,
-            swap,
-            peak: exit.last.peak_pages * PAGE_SIZE,
-            lazily_freed: 0,
-        };
-        self.end(id, exit.header.time_ns, ending, (exit.last.is_counted != 0).then_some(counters));
-    }
-
-    pub(super) fn end(&mut self, id: ProcessId, at_ns: u64, ending: Ending, counters: Option<Counters>) {
-        self.close_budget(id);
-        self.remove(id);
-        self.ledger.end(id, self.time(at_ns), ending, counters);
     }
 }

@@ -118,9 +118,12 @@ impl Collector {
             self.ledger.apply(id, self.time(round.began_ns), Change::Census(Box::new(census)));
         }
         for id in round.gone {
+            // If it died while it was being attached to, the probes still have its pid, which another may be given.
+            self.probes.unfollow(id);
             self.end(id, round.began_ns, Ending::Unknown, None);
         }
         self.lessons.forget();
+        self.modules.close_unused();
         let update = self.update(round.began_ns, round.is_last);
         let is_thrifty = self.treasury.budget.is_some() && self.treasury.crowding.share() > 0.0;
         schedule.rest(round.cost + (load::thread_time() - began), if is_thrifty { THRIFT } else { 1 });

@@ -16,12 +16,13 @@ use crate::agent::archive::Archive;
 use crate::agent::server::{self, Answer, Question, Route};
 use crate::analysis::{self, ProcessReport, Report, Suppressions, Verdict};
 use crate::cli::AgentOptions;
+use crate::host::file;
 use crate::host::group::Group;
 use crate::host::{Process, limits};
 use crate::ids::Pid;
 use crate::ledger::Filter;
 use crate::output::metrics::{self, Totals};
-use crate::output::{Document, Format, Style, file};
+use crate::output::{Document, Format, Style};
 use crate::recording::Recorder;
 use crate::stacks::Symbols;
 

@@ -7,12 +7,12 @@ use anyhow::Result;
 use crate::cli::DoctorOptions;
 use crate::doctor;
 use crate::host::limits;
-use crate::output::{file, json, text};
+use crate::output::{self, json, text};
 
 pub fn run(options: &DoctorOptions) -> Result<ExitCode> {
     limits::raise();
     let checkup = doctor::examine();
-    file::print(|to| match options.format.as_str() {
+    output::print(|to| match options.format.as_str() {
         "json" => json::write(&checkup, to),
         _ => text::paint::write(text::paint::is_wanted(), to, |to| text::doctor::write(&checkup, to)),
     })?;

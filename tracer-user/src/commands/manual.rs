@@ -7,13 +7,14 @@ use anyhow::Result;
 use clap::CommandFactory;
 
 use crate::cli::Cli;
-use crate::output::file;
+use crate::host::file;
+use crate::output;
 
 pub fn completions(shell: clap_complete::Shell) -> Result<ExitCode> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "leakbpf", &mut script);
-    file::print(|to| to.write_all(&script))?;
+    output::print(|to| to.write_all(&script))?;
     Ok(ExitCode::SUCCESS)
 }
 

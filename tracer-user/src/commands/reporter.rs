@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use crate::analysis::{self, NodeStatus, Report, Suppressions, Trace, Verdict};
 use crate::cli::{self, OutputOptions};
 use crate::host;
-use crate::output::{Destinations, Document, Style, file};
+use crate::output::{self, Destinations, Document, Style};
 
 const LEAK_FOUND: u8 = 3;
 const MAX_SUPPRESSIONS_BYTES: usize = 1 << 20;
@@ -26,7 +26,7 @@ impl Reporter {
     pub fn new(options: &OutputOptions, pid: u32) -> Result<Self> {
         let style =
             Style { top: options.top, weight: options.weight, split: options.split, has_colour: false };
-        let paths: Vec<PathBuf> = options.outputs.iter().map(|path| file::expand(path, pid)).collect();
+        let paths: Vec<PathBuf> = options.outputs.iter().map(|path| output::expand(path, pid)).collect();
         let destinations =
             Destinations::plan(&paths, options.format, style).unwrap_or_else(|problem| cli::refuse(&problem));
         destinations.check()?;

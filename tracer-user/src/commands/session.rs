@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use crate::analysis::{About, History, Trace};
 use crate::collector::Update;
+use crate::host::file;
 use crate::ids::{Pid, StackId};
-use crate::output::file;
 use crate::recording::Recorder;
 use crate::stacks::{RawStack, Symbols};
 use crate::units::{Bytes, Count, Delta, Seconds};

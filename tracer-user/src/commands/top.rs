@@ -11,7 +11,7 @@ use super::recordings;
 use super::reporter::Reporter;
 use super::tracing::{Tracing, timer};
 use crate::cli::{TopOptions, TraceOptions};
-use crate::output::file;
+use crate::host::file;
 use crate::top::{Screen, View};
 use crate::units::Seconds;
 

@@ -12,15 +12,16 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 use super::collecting::{self, Collecting, StopSignals};
 use super::reporter::Reporter;
 use super::session::Session;
+use crate::allocator::Custom;
 use crate::analysis::NodeStatus;
 use crate::cli::TraceOptions;
 use crate::collector::Collector;
-use crate::host::allocator::Custom;
+use crate::host::file;
 use crate::host::group::Group;
 use crate::host::{Held, Process, limits};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
-use crate::output::file;
+use crate::output;
 use crate::recording::Recorder;
 use crate::stacks::Symbols;
 use crate::units::{Count, Seconds};
@@ -140,11 +141,11 @@ fn group(options: &TraceOptions) -> Result<Option<Group>> {
 /// `pid` is what `%p` stands for.
 fn plan_outputs(options: &TraceOptions, pid: u32) -> Result<(Reporter, Option<Recorder>)> {
     let reporter = Reporter::new(&options.output, pid)?;
-    let Some(path) = options.record.as_deref().map(|path| file::expand(path, pid)) else {
+    let Some(path) = options.record.as_deref().map(|path| output::expand(path, pid)) else {
         return Ok((reporter, None));
     };
-    let is_output = |output: &std::path::PathBuf| {
-        std::path::absolute(file::expand(output, pid)).ok() == std::path::absolute(&path).ok()
+    let is_output = |other: &std::path::PathBuf| {
+        std::path::absolute(output::expand(other, pid)).ok() == std::path::absolute(&path).ok()
     };
     ensure!(
         !options.output.outputs.iter().any(is_output),

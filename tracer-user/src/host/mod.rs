@@ -1,9 +1,9 @@
 //! What the machine and its processes show from outside, and the tracer's own standing there.
 
-pub mod allocator;
 pub mod capabilities;
 mod census;
 mod cgroup;
+pub mod file;
 mod glibc;
 pub mod group;
 pub mod labels;
@@ -29,7 +29,7 @@ pub use mapped::map;
 pub use maps::Mapping;
 pub use memory::{Memory, PageBytes, file_of, knows_zero_pages, own_vdso};
 pub use memory_files::Whereabouts;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub use peek::Forged;
 pub use peek::{Fetch, Pages, Peek};
 pub use process::{Fields, Process, with_inode};

@@ -210,8 +210,10 @@ impl Process {
         entries.find(|[key, _]| *key == wanted).map(|[_, address]| address).filter(|address| *address != 0)
     }
 
+    /// Each thread has filters of its own.
     pub fn has_seccomp_filter(&self) -> bool {
-        self.status().is_ok_and(|status| status.number("Seccomp").is_some_and(|mode| mode != 0))
+        let status = |tid: Tid| Self { live_thread: Pid(tid.0), ..*self }.status();
+        self.thread_ids().into_iter().flat_map(status).any(|status| status.number("Seccomp") > Some(0))
     }
 
     /// The very file that is mapped at exactly `span`, even if it has been deleted or is in another mount namespace.

@@ -72,3 +72,26 @@ pub fn open_input(path: &Path) -> io::Result<File> {
 pub fn reopening_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{chown, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_link_a_fifo_and_a_strangers_file_are_refused_and_no_path_leaves_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let (root, path) = (Root(locate(folder.path()).unwrap().into()), |name| folder.path().join(name));
+        std::fs::write(path("map"), "").unwrap();
+        // Root's files are always taken. Any other user who runs this owns it already.
+        let _ = chown(path("map"), Some(65534), None);
+        let owner = path("map").metadata().unwrap().uid();
+        symlink("map", path("link")).and_then(|()| symlink("/../../etc/passwd", path("out"))).unwrap();
+        nix::unistd::mkfifo(&path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let opens = |(name, uid)| root.open_owned(Path::new(name), uid).is_ok();
+        let cases = [("/map", owner), ("/map", owner + 1), ("/link", owner), ("/fifo", owner)];
+        assert_eq!(cases.map(opens), [true, false, false, false]);
+        assert_eq!(["/link", "/out"].map(|name| root.open(Path::new(name)).is_ok()), [true, false]);
+    }
+}

@@ -1,12 +1,13 @@
 //! Where reports go, and in which formats.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::text::paint;
-use super::{Document, Format, Style, Weight, file};
+use super::{Document, Format, Style, Weight};
+use crate::host::file;
 
 const EXTENSIONS: [(&str, Format); 10] = [
     ("txt", Format::Text),
@@ -77,10 +78,8 @@ impl Destinations {
             let gap: &[u8] = if !is_final && self.standard_output == Format::Text { b"\n" } else { b"" };
             let style = Style { has_colour: paint::is_wanted(), ..self.style };
             errors.extend(
-                file::print(|to| {
-                    report.write(self.standard_output, style, to).and_then(|()| to.write_all(gap))
-                })
-                .err(),
+                print(|to| report.write(self.standard_output, style, to).and_then(|()| to.write_all(gap)))
+                    .err(),
             );
         }
         for (path, format) in self.files.iter().filter(|(path, _)| is_final || !file::is_stream(path)) {
@@ -91,5 +90,35 @@ impl Destinations {
             }
         }
         errors
+    }
+}
+
+/// Puts the host's name for `%h`, `pid` for `%p`, and `%` for `%%`.
+pub fn expand(path: &Path, pid: u32) -> PathBuf {
+    let (mut expanded, mut rest) = (Vec::new(), path.as_os_str().as_encoded_bytes());
+    while let Some(first) = rest.split_off_first() {
+        let text = match (first, rest.first()) {
+            (b'%', Some(b'h')) => crate::host::name().replace('/', "_"),
+            (b'%', Some(b'p')) => pid.to_string(),
+            (b'%', Some(b'%')) => "%".into(),
+            _ => {
+                expanded.push(*first);
+                continue;
+            }
+        };
+        expanded.extend(text.bytes());
+        rest = &rest[1..];
+    }
+    crate::host::path_from_bytes(&expanded)
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
+pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(file::cannot_write(Path::new("the standard output"), &error))
+        }
+        _ => Ok(()),
     }
 }

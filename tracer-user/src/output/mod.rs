@@ -1,7 +1,6 @@
 //! Writes a report: one file for each format.
 
 mod destination;
-pub mod file;
 mod folded;
 mod html;
 pub mod json;
@@ -17,7 +16,7 @@ use std::io::{self, Write};
 
 use clap::ValueEnum;
 
-pub use destination::Destinations;
+pub use destination::{Destinations, expand, print};
 pub use shares::Weight;
 
 use crate::analysis::Report;

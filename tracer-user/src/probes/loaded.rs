@@ -11,15 +11,15 @@ use aya::{Btf, Ebpf, EbpfLoader};
 use aya_obj::generated::BPF_NOEXIST;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use tokio::io::unix::AsyncFd;
-use tracer_ebpf::tables::{Gate, Loss, Meter, Runtimes, Session, Target};
+use tracer_ebpf::tables::{Gate, Loss, MAX_PROCESSES, Meter, Runtimes, Session, Target};
 use tracer_ebpf::unwind::{Rule, rule_key};
 
 use super::attachment::Link;
 use super::prices::{self, Prices};
 use super::uprobes::Uprobes;
 use super::{Attachment, Drain, offsets, sys};
+use crate::allocator::EntryPoint;
 use crate::host::Process;
-use crate::host::allocator::EntryPoint;
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::Losses;
 use crate::random;
@@ -141,7 +141,6 @@ impl Loaded {
             // The kernel's own encoding of a device number.
             namespace_device: u64::from(libc::major(device) << 20 | libc::minor(device)),
             namespace_inode: namespace.ino(),
-            tracer_pid: std::process::id(),
             ..bytemuck::Zeroable::zeroed()
         };
         self.session.set(0, Bits(session), 0)?;
@@ -200,7 +199,8 @@ impl Loaded {
     pub fn follow(&mut self, pid: Pid, image: u32) -> Result<(ProcessId, u32)> {
         self.wake()?;
         let session = self.session.get(&0, 0)?.0;
-        self.session.set(0, Bits(Session { global_pid: 0, ..session }), 0)?;
+        let asking_thread = nix::unistd::gettid().as_raw() as u32;
+        self.session.set(0, Bits(Session { asking_thread, global_pid: 0, ..session }), 0)?;
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         let key =
             self.observe("translate_pid", "sched_process_wait", || _ = waitid(Id::Pid(pid.into()), flags))?;
@@ -215,9 +215,13 @@ impl Loaded {
         };
 
         // It may be there already, as the new child of another target.
-        let _ = self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into());
-        let target =
-            self.targets.get(&key.global_pid, 0).context("it has already ended; choose a running process")?;
+        let problem = match self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into()) {
+            Err(_) if self.targets.keys().count() >= MAX_PROCESSES as usize => {
+                "too many are traced already; choose fewer"
+            }
+            _ => "it has already ended; choose a running process",
+        };
+        let target = self.targets.get(&key.global_pid, 0).ok().context(problem)?;
         Ok((ProcessId { pid, image: target.0.image }, target.0.lineage))
     }
 

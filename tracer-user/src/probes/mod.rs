@@ -27,8 +27,8 @@ pub use return_probe_safety::{ReturnProbes, return_probes};
 pub use sys::check_rights;
 pub use trials::{Trials, try_kernel_types, try_probes, try_ring};
 
+use crate::allocator::EntryPoint;
 use crate::host::Process;
-use crate::host::allocator::EntryPoint;
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::Losses;
 use loaded::{Loaded, OBJECT, program, refusal};

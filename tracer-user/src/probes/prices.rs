@@ -7,9 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use super::{Attachment, Loaded};
+use crate::allocator::{EntryPoint, Signature};
 use crate::arch;
 use crate::host::Process;
-use crate::host::allocator::{EntryPoint, Signature};
 use crate::ids::{Address, FileOffset};
 
 /// The tracer is no target, so its hits end at the filter. A target's go on through maps and the ring, which takes

@@ -16,12 +16,12 @@ pub enum ReturnProbes {
     Safe,
     /// They make a system call, and filters see it.
     Unsafe,
-    /// The trial was refused, as by the tracer's own filter.
+    /// The tracer's own filter refused the trial, and the kernel's symbols cannot be read.
     Unknown,
 }
 
 impl ReturnProbes {
-    /// Why a process must not get them. One that has no filter yet can install one at any moment, so on an unsafe
+    /// Why a process must not get them. One that has no filter yet can install one at any moment, so on any but a safe
     /// kernel it gets them only where the user has asked for every call.
     pub fn danger(self, has_filter: impl FnOnce() -> bool, is_insisted_on: bool) -> Option<&'static str> {
         match self {
@@ -29,10 +29,10 @@ impl ReturnProbes {
             _ if has_filter() => {
                 Some("it has a seccomp filter, which on this kernel could kill it for a return probe")
             }
-            Self::Unsafe if !is_insisted_on => Some(
+            _ if !is_insisted_on => Some(
                 "on this kernel it could be killed for a return probe if it installs a seccomp filter, a risk that only --mode exact takes",
             ),
-            Self::Unsafe | Self::Unknown => None,
+            _ => None,
         }
     }
 }
@@ -42,8 +42,17 @@ pub fn return_probes() -> ReturnProbes {
     *ANSWER.get_or_init(|| match (reaches_kernel(false), reaches_kernel(true)) {
         (Some(false), _) | (_, Some(true)) => ReturnProbes::Safe,
         (Some(true), Some(false)) => ReturnProbes::Unsafe,
-        _ => ReturnProbes::Unknown,
+        _ => by_symbols(&std::fs::read_to_string("/proc/kallsyms").unwrap_or_default()),
     })
+}
+
+/// For a tracer whose own filter has refused the call. That is harmless if the kernel has no such call.
+fn by_symbols(symbols: &str) -> ReturnProbes {
+    match ["sys_getpid", "sys_uretprobe"].map(|name| symbols.contains(name)) {
+        [false, _] => ReturnProbes::Unknown,
+        [true, false] => ReturnProbes::Safe,
+        [true, true] => ReturnProbes::Unsafe,
+    }
 }
 
 /// Whether the kernel carries out the call, which it answers with SIGILL when no return probe made it.
@@ -78,8 +87,8 @@ fn reaches_kernel(with_filter: bool) -> Option<bool> {
                 libc::_exit(NO_FILTER);
             }
             libc::syscall(URETPROBE_SYSCALL.into());
-            // The tracer's own filter, in a container, can refuse the call too. Only ENOSYS says that it is absent.
-            let is_clear = with_filter || *libc::__errno_location() == libc::ENOSYS;
+            // The tracer's own filter, in a container, can refuse the call too, and with any error.
+            let is_clear = with_filter || libc::prctl(libc::PR_GET_SECCOMP) <= 0;
             libc::_exit(if is_clear { REFUSED } else { NO_FILTER });
         };
         child
@@ -103,6 +112,15 @@ mod tests {
         };
         assert_eq!(refused(ReturnProbes::Safe), [false, false, false]);
         assert_eq!(refused(ReturnProbes::Unsafe), [true, true, false]);
-        assert_eq!(refused(ReturnProbes::Unknown), [true, false, false]);
+        assert_eq!(refused(ReturnProbes::Unknown), [true, true, false]);
+    }
+
+    #[test]
+    fn a_refusal_by_the_tracers_own_filter_matters_only_where_the_call_exists() {
+        let symbols = ["", "0 T __x64_sys_getpid\n", "0 T __x64_sys_uretprobe\n0 T __x64_sys_getpid\n"];
+        assert_eq!(
+            symbols.map(by_symbols),
+            [ReturnProbes::Unknown, ReturnProbes::Safe, ReturnProbes::Unsafe]
+        );
     }
 }

@@ -11,8 +11,8 @@ use aya::programs::uprobe::UProbeScope;
 use super::attachment::{Attachment, Link, Registry};
 use super::refusal;
 use super::uprobe_multi::MultiPrograms;
+use crate::allocator::{EntryPoint, Signature};
 use crate::host::Process;
-use crate::host::allocator::{EntryPoint, Signature};
 
 const RETURN_PROGRAM: &str = "leave_allocator";
 const ENTRY_PROGRAMS: [(Signature, &str); 11] = [

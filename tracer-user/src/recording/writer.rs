@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Entry, MAGIC, Stacks, VERSION};
 use crate::analysis::Trace;
+use crate::host::file;
 use crate::ids::StackId;
 use crate::ledger::Snapshot;
-use crate::output::file;
 
 /// So much news is always allowed, to spare a small recording from being rewritten all the time.
 const MIN_NEWS_BYTES: usize = 1 << 20;

@@ -54,10 +54,14 @@ fn position(address: u64) -> (u64, usize, u64) {
 
 impl Marks {
     pub fn new() -> Self {
+        Self::within(LONGEST)
+    }
+
+    pub fn within(time: Duration) -> Self {
         Self {
             areas: FxHashMap::default(),
             waiting: Vec::new(),
-            deadline: load::thread_time() + LONGEST,
+            deadline: load::thread_time() + time,
             steps: 0,
             is_cut: false,
             bytes: 0,

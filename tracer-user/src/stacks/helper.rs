@@ -47,7 +47,11 @@ type Answer = Vec<Vec<Call>>;
 
 /// The helper is started when it is first needed, and again after it has failed.
 #[derive(Default)]
-pub struct Helper(Option<Running>);
+pub struct Helper {
+    running: Option<Running>,
+    /// Each one shortens the next wait, so that many forged files cannot hold a report up for long.
+    timeouts: u32,
+}
 
 struct Running {
     child: Child,
@@ -61,24 +65,24 @@ impl Helper {
             Path::new("/proc").join(std::process::id().to_string()).join(handle.strip_prefix("/proc/self")?);
         let request = Request { path, with_dwarf, addresses: addresses.to_vec() };
         // One that has served before may have failed for what it had already taken on.
-        if let Some(mut running) = self.0.take() {
-            match running.ask(&request) {
-                Ok(answer) => {
-                    self.0 = Some(running);
-                    return Ok(answer);
-                }
-                Err(error) if is_timeout(&error) => return Err(error),
-                Err(_) => {}
+        if let Some(running) = self.running.take() {
+            match self.ask_of(running, &request) {
+                Err(error) if !is_timeout(&error) => {}
+                outcome => return outcome,
             }
         }
-        let mut running = Running::start()?;
-        let answer = running.ask(&request)?;
-        self.0 = Some(running);
+        self.ask_of(Running::start(LONGEST_WAIT / (1 + self.timeouts).pow(2).min(60))?, &request)
+    }
+
+    fn ask_of(&mut self, mut running: Running, request: &Request) -> Result<Answer> {
+        let answer =
+            running.ask(request).inspect_err(|error| self.timeouts += u32::from(is_timeout(error)))?;
+        self.running = Some(running);
         Ok(answer)
     }
 
     pub fn bytes(&self) -> u64 {
-        let process = self.0.as_ref().and_then(|running| Process::find(Pid(running.child.id())));
+        let process = self.running.as_ref().and_then(|running| Process::find(Pid(running.child.id())));
         process
             .and_then(|process| process.counters())
             .map_or(0, |counters| counters.anonymous + counters.swap)
@@ -90,9 +94,9 @@ fn is_timeout(error: &anyhow::Error) -> bool {
 }
 
 impl Running {
-    fn start() -> Result<Self> {
+    fn start(longest_wait: Duration) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(LONGEST_WAIT))?;
+        ours.set_read_timeout(Some(longest_wait))?;
         let mut command = Command::new("/proc/self/exe");
         // In a group of its own, Ctrl-C does not reach it.
         command.arg0("leakbpf").arg("symbols").process_group(0).stderr(Stdio::null());

@@ -46,11 +46,14 @@ pub fn judge(
     );
     let mut trend = trend::classify(&live, NOISE);
 
-    if history.latest.ended == Some(Ending::OomKill)
-        && trend.shape == Shape::Unclear
-        && is_steady_climb(&live)
-    {
-        return judgement(Verdict::Leak, trend.rate, "Live memory grew until the process was killed.");
+    let leak = |rate, reason| match doubt(history, samples, losses) {
+        Some(doubt) => Judgement { is_climbing: true, ..judgement(Verdict::Inconclusive, rate, doubt) },
+        None => judgement(Verdict::Leak, rate, reason),
+    };
+    let was_killed = history.latest.ended == Some(Ending::OomKill);
+    // In a collected heap, the climb may be all garbage.
+    if was_killed && managed.is_none() && trend.shape == Shape::Unclear && is_steady_climb(&live) {
+        return leak(trend.rate, "Live memory grew until the process was killed.");
     }
     if trend::is_too_short(&live) {
         let remedy =
@@ -97,12 +100,7 @@ pub fn judge(
     let longer = Seconds(3.0 * live[live.len() - 1].0.max(10.0));
     match trend.shape {
         Shape::Growing if trend.rise >= NOTABLE || sites_rise >= trend.rise / 2.0 => {
-            match doubt(history, samples, losses) {
-                Some(reason) => {
-                    Judgement { is_climbing: true, ..judgement(Verdict::Inconclusive, trend.rate, reason) }
-                }
-                None => judgement(Verdict::Leak, trend.rate, "Live memory keeps growing."),
-            }
+            leak(trend.rate, "Live memory keeps growing.")
         }
         Shape::Growing => judgement(
             Verdict::Inconclusive,

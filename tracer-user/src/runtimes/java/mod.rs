@@ -178,3 +178,16 @@ impl Runtime for Java {
         }
     }
 }
+
+/// Names some frames in a forged memory, and gives a heap there.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn forged(memory: &mut crate::host::Peek) -> Option<Box<dyn super::Heap>> {
+    let vm = Arc::new(Vm::forged(memory));
+    for pc in (0x1000..0x10000).step_by(0x1008) {
+        methods::interpreted(&vm, memory, pc, pc + 100);
+        Blob::at(&vm, memory, pc)
+            .map(|blob| (blob.rule(&vm, memory, pc, true), blob.frames(&vm, memory, pc)));
+    }
+    let _ = (vm.heap(memory), vm.old_generation_bytes(memory));
+    heap::open(&vm, memory, Address(0)..Address(1 << 20))
+}

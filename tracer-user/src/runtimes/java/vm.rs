@@ -74,6 +74,20 @@ impl Vm {
         (version != 0).then_some(Self { version, numbers })
     }
 
+    /// It has every name that these sources quote: the statics at some address, and the rest at some offset.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn forged(memory: &mut Peek) -> Self {
+        let sources = [
+            include_str!("vm.rs"),
+            include_str!("heap.rs"),
+            include_str!("methods.rs"),
+            include_str!("code_cache.rs"),
+        ];
+        let names = sources.iter().flat_map(|source| source.split('"')).filter(|name| !name.contains(' '));
+        let number = |(at, name): (u64, &str)| Some((name.to_owned(), memory.word(at, 0)? & 0xfff8));
+        Self { version: 21, numbers: (0x1000..).step_by(8).zip(names).filter_map(number).collect() }
+    }
+
     pub fn get(&self, name: &str) -> Option<u64> {
         self.numbers.get(name).copied()
     }

@@ -48,6 +48,22 @@ pub fn open(minor: u32, library: &Placed, code: &CodeMap) -> Option<Box<dyn Heap
     }))
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn forged(memory: &mut Peek) -> Option<Box<dyn Heap>> {
+    let [version, main, type_of_types, threads, thread_count] = memory.get::<[u64; 5]>(PAGE_SIZE, 0)?;
+    let (minor, task_roots) = VERSIONS[version as usize / 8 % VERSIONS.len()];
+    types::Type::read(memory, minor, main);
+    Some(Box::new(JuliaHeap {
+        minor,
+        task_roots,
+        main,
+        type_of_types,
+        small_types: Some(main),
+        threads,
+        thread_count,
+    }))
+}
+
 struct Marker<'a> {
     heap: &'a JuliaHeap,
     /// By header, with the bytes of each one's objects.
@@ -169,6 +185,7 @@ impl Marker<'_> {
             (memory.word(vector, 0)?, vector + 8, 8)
         };
         for index in 0..count.min(1 << 24) {
+            marks.step()?;
             let Some(binding) = memory.pointer(first, index * stride) else { continue };
             marks.reach(if minor <= 8 { memory.word(binding, 8).unwrap_or(0) } else { binding });
             self.follow(memory, marks, |memory| {

@@ -7,6 +7,8 @@ mod types;
 
 use tracer_ebpf::unwind::{Rule, tag};
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use heap::forged;
 pub use names::tidy;
 
 use super::{Runtime, Starter, Survey, Target};

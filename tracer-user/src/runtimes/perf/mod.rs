@@ -218,6 +218,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_huge_file_without_lines_is_given_up() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(1 << 40).unwrap();
+        let mut log = Log { file, unparsed: Vec::new(), jitdump: None };
+        assert_eq!(
+            std::iter::from_fn(|| log.news()).map(|functions| functions.len()).collect::<Vec<_>>(),
+            [0, 0]
+        );
+    }
+
+    #[test]
     fn a_map_is_read_in_whole_lines_and_a_bad_one_is_skipped() {
         let text = b"0x1000 20 JS:*load /app/main.js:4:14\nnonsense\n2000 8 void [App] App::Run()\n3000 1";
         let (functions, parsed) = parse_map(text);

@@ -3,37 +3,20 @@
 use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 
 use anyhow::{Error, Result, anyhow};
 use tempfile::NamedTempFile;
 
-use crate::host::{InvokingUser, reopening_path};
+use super::{InvokingUser, reopening_path};
 
 const MAX_LINKS: u32 = 40;
 
-/// Puts the host's name for `%h`, `pid` for `%p`, and `%` for `%%`.
-pub fn expand(path: &Path, pid: u32) -> PathBuf {
-    let (mut expanded, mut rest) = (Vec::new(), path.as_os_str().as_encoded_bytes());
-    while let Some(first) = rest.split_off_first() {
-        let text = match (first, rest.first()) {
-            (b'%', Some(b'h')) => crate::host::name().replace('/', "_"),
-            (b'%', Some(b'p')) => pid.to_string(),
-            (b'%', Some(b'%')) => "%".into(),
-            _ => {
-                expanded.push(*first);
-                continue;
-            }
-        };
-        expanded.extend(text.bytes());
-        rest = &rest[1..];
-    }
-    crate::host::path_from_bytes(&expanded)
-}
-
 /// One of the tracer's own descriptors.
 fn is_descriptor(path: &Path) -> bool {
-    path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd") || path == Path::new("/dev/stderr")
+    ["/dev/fd", "/proc/self/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"]
+        .iter()
+        .any(|name| path.starts_with(name))
 }
 
 fn is_device_or_pipe(about: &Metadata) -> bool {
@@ -150,17 +133,6 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
     let draft = draft(&folder)?;
     fill(draft.as_file().try_clone()?)?.sync_data()?;
     Ok(draft.persist(reopening_path(&folder).join(name))?)
-}
-
-/// Writes to standard output. A reader that has seen enough, such as `head`, is no failure.
-pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(cannot_write(Path::new("the standard output"), &error))
-        }
-        _ => Ok(()),
-    }
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> Error {
