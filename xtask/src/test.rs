@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::kernels::Version;
@@ -84,25 +84,26 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     cmd!(sh, "cargo test --release --package leakbpf --lib").run()?;
     let slow =
         ["corpus::", "stories::", "a_sampled_leak", "cluster::", "from_git"].map(|name| ["--skip", name]);
-    e2e(sh, &suites, &[slow.as_flattened(), versions].concat())?;
-    if options.quick {
-        return Ok(());
-    }
-    // Each of these keeps a core busy.
-    run_suite(sh, &suites, "2", &[&["stories::", "a_sampled_leak"], versions].concat())?;
-    run_suite(sh, &suites, "1", &["cluster::"])?;
-    for _ in 0..if options.full { CORPUS_REPEATS } else { 1 } {
-        corpus(sh, &suites)?;
+    let mut outcomes = vec![e2e(sh, &suites, &[slow.as_flattened(), versions].concat())];
+    if !options.quick {
+        // Each of these keeps a core busy.
+        outcomes.push(run_suite(sh, &suites, "2", &[&["stories::", "a_sampled_leak"], versions].concat()));
+        outcomes.push(run_suite(sh, &suites, "1", &["cluster::"]));
+        outcomes.push(corpus(sh, &suites));
     }
     if options.full {
-        corpus_with_churn(sh, &suites)?;
-        e2e(sh, &suites, &["--ignored", "from_git"])?;
+        outcomes.extend((1..CORPUS_REPEATS).map(|_| corpus(sh, &suites)));
+        outcomes.push(corpus_with_churn(sh, &suites));
+        outcomes.push(e2e(sh, &suites, &["--ignored", "from_git"]));
+        outcomes.push(vm::test(sh, &suites, &[(Version::V6_1, Vec::new()), (Version::V6_12, Vec::new())]));
+        outcomes.push(vm::test(sh, &suites, &[(Version::V5_10, Vec::new())]));
+    } else if !options.quick {
+        outcomes.push(vm::test(sh, &suites, &vm::usual_runs()));
     }
-    if options.full {
-        vm::test(sh, &suites, &[(Version::V6_1, Vec::new()), (Version::V6_12, Vec::new())])?;
-        return vm::test(sh, &suites, &[(Version::V5_10, Vec::new())]);
-    }
-    vm::test(sh, &suites, &vm::usual_runs())
+    let failures: Vec<String> =
+        outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.to_string())).collect();
+    ensure!(failures.is_empty(), "these parts failed:\n{}", failures.join("\n"));
+    Ok(())
 }
 
 pub fn corpus(sh: &Shell, suites: &Suites) -> Result<()> {
