@@ -1,7 +1,7 @@
 """Trains a model and keeps each validation loss, with its whole graph, in a window.
 
-Arguments: seconds, the length of the window, and optionally "fixed". A window of up to 1,000 is filled first, however
-long that takes, and the run goes on for at least as long again.
+Arguments: seconds, and optionally "fixed" or "bounded". With "bounded", the window stops growing after that time, and
+turns over for half as long again.
 """
 import collections
 import sys
@@ -14,7 +14,7 @@ WIDTH = 256
 layers = [torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh(), torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh()]
 model = torch.nn.Sequential(*layers, torch.nn.Linear(WIDTH, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-losses = collections.deque(maxlen=int(sys.argv[2]))
+losses = collections.deque()
 
 
 def train():
@@ -35,13 +35,12 @@ def step():
     validate()
 
 
-def run(seconds):
-    start = time.monotonic()
-    while len(losses) < losses.maxlen <= 1000:
-        step()
-    end = start + max(seconds, 2 * (time.monotonic() - start))
+def run(seconds, length=sys.maxsize):
+    end = time.monotonic() + seconds
     while time.monotonic() < end:
         step()
+        if len(losses) > length:
+            losses.popleft()
 
 
 train()
@@ -49,5 +48,7 @@ validate()
 print("ready", flush=True)
 input()
 run(float(sys.argv[1]))
+if "bounded" in sys.argv:
+    run(float(sys.argv[1]) / 2, len(losses))
 print("done", flush=True)
 sys.stdin.read()

@@ -185,10 +185,13 @@ pub fn rank(
         |site: &Assessed| if verdict == Verdict::GcSlack && site.is_garbage { site.most as u64 } else { 0 };
     sites
         .retain(|site| site.held.count > 0 || site.held.retained > 0 || garbage(site) as f64 >= NOTABLE_RISE);
+    // On a plateau, what has grown matters more than a little that may be growing.
+    let largest = sites.iter().map(|site| site.held.burden()).max().filter(|_| verdict == Verdict::Plateau);
+    let notable_rise = NOTABLE_RISE.max(largest.unwrap_or(0) as f64 * DRIFT);
     sites.sort_by_cached_key(|site| {
         let pins = if verdict == Verdict::AllocatorRetention { site.held.pins } else { 0 };
         let is_suspect =
-            site.trend.is_growing() && (verdict == Verdict::Leak || site.trend.rise >= NOTABLE_RISE);
+            site.trend.is_growing() && (verdict == Verdict::Leak || site.trend.rise >= notable_rise);
         let rate = if is_suspect { site.trend.rate as u64 } else { 0 };
         let pins = if pins as f64 >= NOTABLE_RISE { pins } else { 0 };
         (

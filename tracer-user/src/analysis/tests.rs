@@ -276,3 +276,13 @@ fn the_holes_that_a_leak_leaves_bring_the_limit_closer() {
     assert_eq!((with.verdict, with.growth_bytes_per_s), (Verdict::Leak, without.growth_bytes_per_s));
     assert!((without.seconds_to_limit.unwrap() / with.seconds_to_limit.unwrap() - 2.0).abs() < 0.01);
 }
+
+#[test]
+fn a_site_that_grows_in_place_of_another_does_not_make_a_plateau_a_leak() {
+    let sizes = |t: f64| {
+        let late = (t - 15.0).max(0.0) * 0.2;
+        vec![t.min(15.0) * 20.0 - late, late, 2.0 * (t.round() % 2.0)]
+    };
+    let process = report(&trace(sizes, |_| ()), &Suppressions::default()).processes.remove(0);
+    assert_eq!((process.verdict, process.sites[0].stack[0].function.as_str()), (Verdict::Plateau, "site0"));
+}

@@ -3,7 +3,8 @@
 //! Outliving one window proves little: a bounded cache leaves as many survivors as a leak does. Three things tell
 //! them apart.
 //!
-//! - A block allocated after all those of its site that were freed in the window may just not have had its turn.
+//! - A block allocated after all those of its site that were freed in the window may just not have had its turn. Nor
+//!   may a young one, of a site that has freed most of its blocks in other windows.
 //! - Survivors are watched in later windows. A cache's are seen freed or handed out again; a leak's never are.
 //! - Windows also see frees of blocks from outside them. In each size class those cancel survivors, first the ones
 //!   that the other two signs point at.
@@ -78,6 +79,9 @@ struct Evidence {
     allocations: u64,
     classes: BTreeMap<u64, Survivors>,
     deaths: u64,
+    /// In allocator calls, the longest life that began and ended within a window.
+    longest_life: u64,
+    short_lives: u64,
     /// Over windows: the bytes that survived, and their squares.
     sum: f64,
     sum_of_squares: f64,
@@ -99,7 +103,7 @@ impl Survivors {
 }
 
 /// A site's part of the growth, with a 95% interval.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Share {
     pub stack: StackId,
     pub value: f64,
@@ -152,6 +156,9 @@ impl Estimator {
         sample.last_freed = address;
         if let Some((by, _, call)) = sample.fresh.remove(&address) {
             sample.latest_freed.entry(by.stack).and_modify(|latest| *latest = call.max(*latest));
+            let site = self.sites.entry(by.stack).or_default();
+            site.longest_life = site.longest_life.max(sample.calls - call);
+            site.short_lives += 1;
         } else if chunk_size != 0 {
             *sample.outside_frees.entry(size_class(chunk_size)).or_default() += 1.0;
         } else {
@@ -203,7 +210,10 @@ impl Estimator {
             let bytes = chunk_size(size) as f64;
             class.bytes += bytes;
             *site.threads.entry(by.tid).or_default() += bytes;
-            if (1..call).contains(&sample.latest_freed[&by.stack]) {
+            let latest_freed = sample.latest_freed[&by.stack];
+            let is_young =
+                2 * site.short_lives >= site.allocations && sample.calls - call < site.longest_life;
+            if (1..call).contains(&latest_freed) || (latest_freed == 0 && is_young) {
                 class.untried += 1.0;
             } else {
                 class.settled += 1.0;
@@ -238,12 +248,9 @@ impl Estimator {
 
     /// Whether the windows see enough of a site to speak for it.
     pub fn is_regular(&self, stack: StackId) -> bool {
-        // Early on, the latest window must do. The first may have seen nothing but a program's start.
-        let is_early = (2..=REGULAR_WINDOWS + 1).contains(&self.windows);
-        let is_regular = |site: &Evidence| {
-            site.windows >= REGULAR_WINDOWS.max(self.windows / 8)
-                || (is_early && site.latest_window == self.windows)
-        };
+        // Early on, fewer must do. The first may have seen nothing but a program's start.
+        let needed = (self.windows / REGULAR_WINDOWS).min(REGULAR_WINDOWS).max(self.windows / 8);
+        let is_regular = |site: &Evidence| site.windows >= needed && site.latest_window > 1;
         self.sites.get(&stack).is_some_and(is_regular)
     }
 
@@ -269,16 +276,23 @@ impl Estimator {
     pub fn shares(&self) -> Vec<Share> {
         let mut nets = self.nets();
         nets.retain(|stack, net| net.bytes > 0.0 && self.is_regular(*stack));
+        let kept_part = |stack: &StackId, net: &Net| {
+            net.bytes / self.sites[stack].classes.values().map(|class| class.bytes).sum::<f64>()
+        };
         let is_convincing = |stack: &StackId, net: &Net| {
             let site = &self.sites[stack];
-            let survivors: f64 = site.classes.values().map(|class| class.bytes).sum();
             // A cache's balance is the small difference of two large counts, and sizes near a class's edge tip it.
-            let is_clear =
-                net.bytes > (SIGMAS * (net.variance + self.variance(site)).sqrt()).max(survivors / 4.0);
+            let is_clear = net.bytes > SIGMAS * (net.variance + self.variance(site)).sqrt()
+                && kept_part(stack, net) > 0.25;
             site.deaths < MORTAL_DEATHS || (is_clear && !self.are_sizes_guessed)
         };
-        let is_convinced = nets.iter().any(|(stack, net)| is_convincing(stack, net));
-        nets.retain(|stack, net| !is_convinced || is_convincing(stack, net));
+        let convincing: f64 =
+            nets.iter().filter(|(stack, net)| is_convincing(stack, net)).map(|(_, net)| net.bytes).sum();
+        // A cache that is filling loses a few blocks too. If it were left out for lack of windows, all its growth would go
+        // to whichever small sites had not been seen to lose any.
+        let is_likely = |stack: &StackId, net: &Net| kept_part(stack, net) > 0.5 && !self.are_sizes_guessed;
+        nets.retain(|stack, net| convincing == 0.0 || is_convincing(stack, net) || is_likely(stack, net));
+        let is_convinced = 2.0 * convincing > nets.values().map(|net| net.bytes).sum();
         self.shares_of(&nets, is_convinced)
     }
 
@@ -296,12 +310,16 @@ impl Estimator {
         let variance = |stack: &StackId, net: &Net| net.variance + self.variance(&self.sites[stack]);
         let total: f64 = nets.values().map(|net| net.bytes).sum();
         let total_variance: f64 = nets.iter().map(|(stack, net)| variance(stack, net)).sum();
+        // Many small blocks say little of a few large ones, so the sample counts as so many blocks of one size.
+        let blocks = total * total / nets.values().map(|net| net.bytes * net.bytes / net.count).sum::<f64>();
         // A site that was never caught can still hold about three blocks' worth of the sample.
-        let unseen = 3.0 / (3.0 + nets.values().map(|net| net.count).sum::<f64>());
+        let unseen = 3.0 / (3.0 + blocks);
         let share = |(stack, net): (&StackId, &Net)| {
             let (value, own) = (net.bytes / total, variance(stack, net));
             let others = (total_variance - own).max(0.0);
-            let margin = Z * ((1.0 - value).powi(2) * own + value.powi(2) * others).sqrt() / total;
+            // Windows that happen to agree do not make it finer than a block.
+            let margin = Z * ((1.0 - value).powi(2) * own + value.powi(2) * others).sqrt() / total
+                + value.min(1.0 - value) / blocks;
             let (low, high) =
                 if is_convinced { (value * (1.0 - unseen) - margin, value + margin) } else { (0.0, 1.0) };
             let threads = &self.sites[stack].threads;

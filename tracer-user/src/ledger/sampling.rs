@@ -9,12 +9,14 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::blocks::{Block, Blocks};
-use super::estimator::Estimator;
+use super::estimator::{Estimator, Share};
 use super::{Arena, By, Filter, Held, Interval, Memory, SiteId, SiteSnapshot, Time};
 use crate::ids::{Address, Span, StackId, Tid};
 
 /// How far the census's figure for the live heap may be off: it counts whole pages, and cached chunks as used.
 const CENSUS_ERROR: f64 = 0.02;
+/// A heap that only turns over can still reach a new height by less than this.
+const NOTABLE_GROWTH: f64 = 2.0 * 1024.0 * 1024.0;
 /// A block's size word and its predecessor's.
 const BLOCK_HEADER: u64 = 16;
 
@@ -28,6 +30,9 @@ pub struct Sampling {
     mapped: BTreeMap<Address, (Address, Option<Address>)>,
     /// The lowest that the growth has been. Memory from before the trace that is freed does not offset a leak.
     lowest_growth: i64,
+    /// The shares as they were when the growth last changed, and that growth. Later windows have seen only blocks that
+    /// replace others, which says nothing of who took the memory.
+    settled: (f64, Vec<Share>),
 }
 
 impl Sampling {
@@ -105,7 +110,13 @@ impl Sampling {
     ) -> u64 {
         self.lowest_growth = self.lowest_growth.min(growth);
         let pool = (growth - self.lowest_growth) as f64;
-        let shares = self.estimator.shares();
+        let (earlier, shares) = &mut self.settled;
+        if !(*earlier * 0.75..*earlier + (*earlier / 32.0).min(NOTABLE_GROWTH)).contains(&pool)
+            || shares.is_empty()
+        {
+            (*earlier, *shares) = (pool, self.estimator.shares());
+        }
+        let shares = shares.clone();
         let are_sure = shares.iter().any(|share| share.low > 0.0);
         // With no better evidence, any site that extended the heap is a suspect.
         let is_suspect = |by: &By| {

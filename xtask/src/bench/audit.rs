@@ -51,9 +51,8 @@ pub fn merge(programs: &Programs) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (original, copies) = (folder.path().join("original"), folder.path().join("copies"));
     let mut python = Command::new(runtimes::folder()?.join("pytorch/bin/python"));
-    let mut target = Running::start(
-        python.arg(setup::workspace().join("tests/workloads/stories/training.py")).args(["30", "4000"]),
-    )?;
+    let mut target =
+        Running::start(python.arg(setup::workspace().join("tests/workloads/stories/training.py")).arg("30"))?;
     target.line_with("ready")?;
     let leakbpf = programs.attach(target.pid(), &["--record", &original.to_string_lossy()])?;
     target.tell("")?;

@@ -82,6 +82,8 @@ pub fn judge(
     // Swings in the total can hide a leak that its site shows plainly, but the total must rise beneath them.
     let rises_beneath = match trend.shape {
         Shape::Cyclic => trend.rise >= sites_rise / 2.0,
+        // Its rise is over, and so says nothing.
+        Shape::Plateau => trend::usual_slope(&live[live.len() * 3 / 4..]) >= sites_rate / 2.0,
         _ => trend.rise >= sites_rise / 2.0 || trend::usual_slope(&live) >= sites_rate / 2.0,
     };
     let is_hidden = matches!(trend.shape, Shape::Cyclic | Shape::Unclear) || trend.fall > sites_rise / 2.0;

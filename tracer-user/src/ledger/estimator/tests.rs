@@ -152,3 +152,20 @@ fn a_cache_whose_every_chunk_the_leak_takes_before_the_next_window_is_told_by_it
         );
     }
 }
+
+#[test]
+fn a_filling_cache_that_loses_a_few_blocks_is_not_passed_over_for_a_tiny_site() {
+    let (mut estimator, by) = (Estimator::default(), |stack| By { tid: Tid(1), stack: StackId(stack) });
+    for window in 1..=4 {
+        estimator.open(Time(window));
+        for block in 0..[5, 1, 1, 5][window as usize - 1] {
+            estimator.allocated(Time(window), Address(window << 24 | block << 20), 65_536, by(1));
+        }
+        estimator.allocated(Time(window), Address(window << 8), 100, by(2));
+        (0..if window == 4 { 3 } else { 0 })
+            .for_each(|block| estimator.freed(Address(1 << 24 | block << 20), 65_552));
+        estimator.close(Time(window));
+    }
+    let shares = estimator.shares();
+    assert!(shares[0].stack == StackId(1) && shares[0].value > 0.99 && shares[1].low == 0.0, "{shares:?}");
+}
