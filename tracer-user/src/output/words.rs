@@ -119,7 +119,7 @@ pub fn explanation(process: &ProcessReport, report: &Report) -> String {
     let pace = if process.seconds_to_limit.is_some() && growing.nth(1).is_some() {
         "With the others that are growing,".into()
     } else if process.filling_bytes_per_s > process.growth_bytes_per_s {
-        format!("In all it takes {}/s more, and at that rate", Bytes(process.filling_bytes_per_s as u64))
+        format!("In all it grows by {}/s, and at that rate", Bytes(process.filling_bytes_per_s as u64))
     } else {
         "At this rate".into()
     };
