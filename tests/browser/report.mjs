@@ -136,7 +136,7 @@ const cases = {
   async large() {
     await checkTotals(json.processes);
     await search("leaf_0123");
-    assert.equal((await places()).length, 1);
+    assert.deepEqual(new Set((await places()).map((place) => place.split(" ").pop())), new Set(["leaf_0123"]));
     await cell("outer_11").click();
     assert.ok(await width(cell("outer_11")) > 1100);
   },
