@@ -28,6 +28,8 @@ const MAX_WATCHED: usize = 200_000;
 const REGULAR_WINDOWS: u32 = 3;
 /// So many of a site's survivors must be seen to die before it is taken for a cache.
 const MORTAL_DEATHS: u64 = 2;
+/// Smaller counts are often equal by chance.
+const FEWEST_BALANCED: f64 = 10.0;
 const SIGMAS: f64 = 3.0;
 /// For 95% intervals.
 pub const Z: f64 = 1.96;
@@ -94,6 +96,8 @@ struct Survivors {
     /// Younger than every block of their site that was freed, or found free later.
     untried: f64,
     bytes: f64,
+    /// Some window had as many of them as it had frees of older blocks of their size.
+    were_balanced: bool,
 }
 
 impl Survivors {
@@ -121,6 +125,10 @@ struct Net {
     count: f64,
     /// The variance that the cancelling adds to `bytes`.
     variance: f64,
+}
+
+fn are_alike(survivors: f64, frees: f64) -> bool {
+    (survivors - frees).abs() < frees / 10.0
 }
 
 impl Estimator {
@@ -200,9 +208,12 @@ impl Estimator {
             .iter()
             .filter_map(|(page, frees)| Some((*sample.classes.get(page)?, *frees)));
         self.are_sizes_guessed |= sample.unsized_frees.len() > sample.outside_frees.len();
-        for (class, frees) in sample.outside_frees.into_iter().chain(by_page) {
-            *self.outside_frees.entry(class).or_default() += frees;
-        }
+        let mut outside_frees = sample.outside_frees;
+        by_page.for_each(|(class, frees)| *outside_frees.entry(class).or_default() += frees);
+        outside_frees
+            .iter()
+            .for_each(|(class, frees)| *self.outside_frees.entry(*class).or_default() += frees);
+        let mut settled: FxHashMap<(StackId, u64), f64> = FxHashMap::default();
         let mut survived: FxHashMap<StackId, f64> = FxHashMap::default();
         for (&address, &(by, size, call)) in &sample.fresh {
             let site = self.sites.entry(by.stack).or_default();
@@ -217,11 +228,20 @@ impl Estimator {
                 class.untried += 1.0;
             } else {
                 class.settled += 1.0;
+                *settled.entry((by.stack, size_class(chunk_size(size)))).or_default() += 1.0;
                 *survived.entry(by.stack).or_default() += bytes;
                 self.watched.insert(
                     address,
                     Watched { stack: by.stack, window: self.windows, chunk_size: chunk_size(size) },
                 );
+            }
+        }
+        for ((stack, class), count) in settled {
+            if outside_frees
+                .get(&class)
+                .is_some_and(|frees| *frees >= FEWEST_BALANCED && are_alike(count, *frees))
+            {
+                self.sites.entry(stack).or_default().classes.entry(class).or_default().were_balanced = true;
             }
         }
         for stack in sample.latest_freed.keys() {
@@ -372,9 +392,12 @@ impl Estimator {
             // No survivor of the rest was seen to die. But a bounded cache's number as many as its frees.
             let rest =
                 || members.iter().filter(|(stack, survivors)| !is_mortal(stack) && survivors.settled > 0.0);
-            let matching: Vec<_> = rest()
-                .filter(|(_, survivors)| (survivors.settled - for_rest).abs() < for_rest / 10.0)
-                .collect();
+            // One window tells that better than the totals do, which also cover the time in which the cache filled.
+            let has_balanced = for_rest > 0.0 && rest().any(|(_, survivors)| survivors.were_balanced);
+            let is_cache = |survivors: &Survivors| {
+                if has_balanced { survivors.were_balanced } else { are_alike(survivors.settled, for_rest) }
+            };
+            let matching: Vec<_> = rest().filter(|(_, survivors)| is_cache(survivors)).collect();
             let is_ambiguous = rest().count() > 1 && matching.len() != 1;
             for (stack, survivors) in &members {
                 let cancelled_share = match matching[..] {
