@@ -34,6 +34,8 @@ pub struct Code {
     pub has_go: bool,
     /// Why one that it has is not among `allocators`.
     pub unsafe_allocator: Option<String>,
+    /// The kernel's page that a function with a return probe returns to. It is no frame of the program's.
+    pub trampoline: Option<Address>,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
 }
@@ -64,6 +66,7 @@ impl Code {
             runtimes: Vec::new(),
             has_go: false,
             unsafe_allocator: None,
+            trampoline: None,
             loader: None,
             last_miss: None,
         }
@@ -156,6 +159,8 @@ impl Code {
             }
             if inode != 0 {
                 self.add(modules, span, offset, &NamedFile { path, inode, is_in_memory: false });
+            } else if path.as_os_str() == "[uprobes]" {
+                self.trampoline = Some(span.start);
             } else if path.as_os_str() == "[vdso]"
                 && let Some(vdso) = modules.vdso(&self.root)
             {

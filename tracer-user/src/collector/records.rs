@@ -97,6 +97,8 @@ impl Collector {
                     .rule(&mut self.probes, head.layout, pc, || languages.rule(code, &mut self.modules, pc))
             });
         }
+        // While the heap probes come off, a call can have its return probe and not its entry's.
+        frames.pop_if(|pc| code.trampoline == Some(Address(pc.wrapping_add(1))));
         let route = code.route(&frames);
         let outside = if let Route::Allocator(inside) = route { &frames[inside..] } else { &frames };
         let items = languages.name(code, outside, &mut is_rooted);

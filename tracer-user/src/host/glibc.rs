@@ -138,14 +138,14 @@ impl<W: Words> Walker<'_, W> {
     fn arena(&mut self, address: u64, main: MainArena) -> Option<Arena> {
         let bins = address + main.bins_offset;
         let top = self.words.word(bins - TOP_BEFORE_BINS)?;
-        let mut free = Vec::from_iter(self.chunk(top).map(|chunk| FreeChunk { below: None, ..chunk }));
+        let mut free = Vec::from_iter((0..ATTEMPTS).find_map(|_| self.top(bins - TOP_BEFORE_BINS)));
         // The unsorted bin and then the largest, in case the walk is cut short.
         for bin in [0].into_iter().chain((1..BINS).rev()) {
             free.extend(self.bin(bins + bin * 16 - HEADER));
         }
         if main.bins_offset > FAST_BINS_BEFORE_BINS {
             for bin in 0..FAST_BINS {
-                self.fast_bin(bins - FAST_BINS_BEFORE_BINS + bin * 8, &mut free);
+                self.fast_bin(bins - FAST_BINS_BEFORE_BINS + bin * 8, (bin + 2) * HEADER, &mut free);
             }
         }
         // A chunk that moved between bins during the walk was seen twice.
@@ -153,6 +153,16 @@ impl<W: Words> Walker<'_, W> {
         free.dedup_by(|later, earlier| later.span.start < earlier.span.end);
         let heaps = if address == main.address { Vec::new() } else { self.heaps(address, top) };
         Some(Arena { heaps, free })
+    }
+
+    /// It has no links to check. By the time that its size is read it may have moved, and left the program's own data
+    /// there, which would pass for a chunk as large as the heap. The real one ends with a page.
+    fn top(&mut self, link_at: u64) -> Option<FreeChunk> {
+        let address = self.words.word(link_at)?;
+        let chunk = self.chunk(address).filter(|chunk| chunk.span.end.0.is_multiple_of(PAGE_SIZE));
+        self.words.refresh();
+        let has_stayed = self.words.word(link_at)? == address;
+        chunk.filter(|_| has_stayed).map(|chunk| FreeChunk { below: None, ..chunk })
     }
 
     /// The chunk at `address`, if it looks like one.
@@ -198,17 +208,16 @@ impl<W: Words> Walker<'_, W> {
     }
 
     /// A singly linked list of chunks of one size. From 2.32 on, each link is mixed with its own address.
-    fn fast_bin(&mut self, head: u64, found: &mut Vec<FreeChunk>) -> Option<()> {
+    fn fast_bin(&mut self, head: u64, size: u64, found: &mut Vec<FreeChunk>) -> Option<()> {
         let first = self.words.word(head).filter(|address| *address != 0)?;
-        let mut chunk = self.chunk(first)?;
-        let size = chunk.span.end - chunk.span.start;
+        let of_same_size = |next: &FreeChunk| next.span.end - next.span.start == size;
+        let mut chunk = self.chunk(first).filter(of_same_size)?;
         loop {
             let link_at = chunk.span.start.0 + HEADER;
             found.push(chunk);
             let link = self.words.word(link_at)?;
             let readings = [link ^ link_at >> 12, link];
             (!readings.contains(&0)).then_some(())?;
-            let of_same_size = |next: &FreeChunk| next.span.end - next.span.start == size;
             chunk = readings.into_iter().find_map(|next| self.chunk(next).filter(of_same_size))?;
         }
     }

@@ -78,6 +78,13 @@ fn a_fast_bin_that_loops_ends_the_walk_as_not_whole() {
 }
 
 #[test]
+fn a_pointer_where_the_top_or_a_fast_chunk_was_a_moment_ago_is_no_size() {
+    let mut image = image(112, true);
+    image.0.extend([(TOP + 8, HEAP + 0x10), (HEAP + 8, HEAP)]);
+    assert_eq!(free_sizes(&walk(&mut image).unwrap()), [0x2000, 0x3000]);
+}
+
+#[test]
 fn other_data_is_not_taken_for_an_arena() {
     let list_head = DATA + 0x900;
     assert!(
