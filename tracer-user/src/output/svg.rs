@@ -26,11 +26,11 @@ fn names(weight: Weight) -> (&'static str, &'static str) {
 }
 
 pub fn write(report: &Report, style: Style, to: &mut dyn Write) -> io::Result<()> {
+    let weight = style.weight.unwrap_or_default();
     let mut options = Options::default();
-    options.title =
-        format!("{} after {}", names(style.weight.unwrap_or_default()).0, Seconds(report.duration_s));
+    options.title = format!("{} after {}", names(weight).0, Seconds(report.duration_s));
     options.colors = Palette::Basic(BasicPalette::Mem);
-    draw(&folded::lines(report, style), options, style.weight.unwrap_or_default(), to)
+    draw(&folded::lines(report, style), options, weight, to)
 }
 
 /// The usual differential graph has the widths of the later profile, in which a leak that was mended cannot be
@@ -38,7 +38,8 @@ pub fn write(report: &Report, style: Style, to: &mut dyn Write) -> io::Result<()
 pub fn write_diff(diff: &Diff, style: Style, to: &mut dyn Write) -> io::Result<()> {
     let (mut lines, mut colours) = (Vec::new(), PaletteMap::default());
     let grey = Color::new(222, 226, 232);
-    let seconds = diff.common_seconds().filter(|_| style.weight != Some(Weight::Faults));
+    let weight = style.weight.unwrap_or_default();
+    let seconds = diff.common_seconds().filter(|_| weight != Weight::Faults);
     for (stack, [before, after]) in folded::changes(diff, style, seconds) {
         // Colours go by name, so each tower's names have a sign.
         for (tower, sign, colour, amount) in [
@@ -62,15 +63,11 @@ pub fn write_diff(diff: &Diff, style: Style, to: &mut dyn Write) -> io::Result<(
     let when = seconds.map_or(format!("after {before} and after {after}"), |seconds| {
         format!("both after {}", Seconds(seconds))
     });
-    options.title = format!(
-        "{}. {}, {when}",
-        words::outcome_name(diff.outcome),
-        names(style.weight.unwrap_or_default()).0
-    );
+    options.title = format!("{}. {}, {when}", words::outcome_name(diff.outcome), names(weight).0);
     options.subtitle = Some("Red grew and blue shrank, each by its width. Grey is in both.".into());
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(255, 255, 255)));
     options.palette_map = Some(&mut colours);
-    draw(&lines, options, style.weight.unwrap_or_default(), to)
+    draw(&lines, options, weight, to)
 }
 
 fn draw(lines: &[String], mut options: Options, weight: Weight, to: &mut dyn Write) -> io::Result<()> {

@@ -45,13 +45,14 @@ pub fn time_left(process: &ProcessReport) -> String {
     }
 }
 
-/// What follows a place in a list, to tell its other memory from its blocks.
-pub fn sort_of(memory: Memory) -> &'static str {
-    match Kind::from(memory) {
+/// What follows a place in a list: the sort of its memory unless that is blocks, and any caller.
+pub fn suffix(memory: Memory, caller: Option<&str>) -> String {
+    let sort = match Kind::from(memory) {
         Kind::Heap => "",
         Kind::Mapping => " (mappings)",
         Kind::Pages => " (pages)",
-    }
+    };
+    caller.map_or(sort.into(), |caller| format!("{sort} via {}", printable(&stack::shorten(caller))))
 }
 
 /// What tells a finding from others at its place: its sort, and if that is not enough, its caller.
@@ -65,8 +66,7 @@ pub fn distinction(process: &ProcessReport, finding: &Finding) -> String {
     };
     let caller =
         process.findings.iter().take(COMPARED).any(is_twin).then(|| caller(&first(finding).stack)).flatten();
-    let caller = caller.map(|caller| format!(" via {}", printable(&stack::shorten(&caller.function))));
-    format!("{}{}", sort_of(first(finding).memory), caller.unwrap_or_default())
+    suffix(first(finding).memory, caller.map(|caller| caller.function.as_str()))
 }
 
 pub fn no_sites(process: &ProcessReport) -> &'static str {

@@ -103,13 +103,7 @@ fn figures(figures: &Option<Figures>) -> String {
 fn place(change: &Change) -> String {
     let [old, new] = [&change.before, &change.after].map(|figures| figures.as_ref()?.frame.as_deref());
     let moved = old.zip(new).and_then(|(old, new)| old.line.filter(|line| Some(*line) != new.line));
-    let via = change
-        .caller
-        .as_ref()
-        .map(|caller| format!(" via {}", printable(&stack::shorten(caller))))
-        .unwrap_or_default();
     stack::place(new.or(old))
-        + words::sort_of(change.memory)
-        + &via
+        + &words::suffix(change.memory, change.caller.as_deref())
         + &moved.map(|line| format!(" (was line {line})")).unwrap_or_default()
 }
