@@ -20,6 +20,20 @@ pub struct Report {
     /// Resident bytes by function, by the workload's own count.
     #[serde(skip)]
     pub expected: BTreeMap<String, u64>,
+    #[serde(skip)]
+    pub digest: Digest,
+}
+
+/// The gist of a report, which is printed if the test that holds it fails.
+#[derive(Debug, Default)]
+pub struct Digest(String);
+
+impl Drop for Digest {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", self.0);
+        }
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -70,7 +84,20 @@ impl Report {
         for process in &report.processes {
             assert_eq!(process.growth.values().sum::<i64>(), process.rss_end_bytes - process.rss_start_bytes);
         }
-        Self { said, ..report }
+        Self { said, digest: report.digest(), ..report }
+    }
+
+    fn digest(&self) -> Digest {
+        let mut lines = vec![format!("the report: {}", self.quality)];
+        for Process { comm, verdict, reason, growth, sites, .. } in self.processes.iter().take(2) {
+            lines.push(format!("{comm}: {verdict}, {reason} {growth:?}"));
+            for site @ Site { kind, retained_bytes, count, truncated, .. } in sites.iter().take(5) {
+                let stack = site.functions()[..site.stack.len().min(4)].join(" < ");
+                let cut = if *truncated { ", cut" } else { "" };
+                lines.push(format!("  {kind}, {retained_bytes} B in {count}{cut}: {stack}"));
+            }
+        }
+        Digest(lines.join("\n"))
     }
 
     pub fn of_success(output: &Output) -> Self {
