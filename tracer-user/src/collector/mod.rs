@@ -15,6 +15,7 @@ mod rounds;
 mod scout;
 mod syscalls;
 mod thread_stacks;
+mod tutor;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -223,14 +224,14 @@ impl Collector {
     }
 
     /// Handles the records that are waiting. Until their stacks have been seen, the probes send much more.
-    pub fn catch_up(&mut self, drain: &Drain) {
+    pub fn catch_up(&mut self, drain: &mut Drain) {
         for bytes in drain.waiting().into_iter().flatten() {
             Record::decode(&bytes).into_iter().for_each(|(header, record)| self.handle(header, record));
         }
     }
 
     /// Runs until `stop` is set or the last process has ended. The last update is the final state.
-    pub fn run(mut self, drain: &Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
+    pub fn run(mut self, drain: &mut Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
         limits::prefer_this_thread();
         send(self.update(monotonic_ns(), false));
         let mut schedule = Schedule::new();
@@ -263,7 +264,7 @@ impl Collector {
                 self.look(is_last);
             }
             if round.is_none() && (is_last || schedule.is_due(|| self.ledger.is_surging())) {
-                round = Some(self.begin_round(is_last));
+                round = Some(self.begin_round(drain, is_last));
             }
         }
     }

@@ -1,12 +1,16 @@
 //! A round is a census of every process and then a snapshot. Rounds are spaced by what they cost.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Collector, Update};
+use rustc_hash::FxHashMap;
+
+use super::tutor::{Pupil, Tutor};
+use super::{Collector, Tracked, Update};
 use crate::host::{self, Process, load};
 use crate::ids::ProcessId;
 use crate::ledger::{Census, Change, Ending};
-use crate::probes::monotonic_ns;
+use crate::probes::{Drain, monotonic_ns};
 
 /// A short trace needs many points for its trend, and a long one few.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
@@ -23,11 +27,13 @@ const REST_IN_SURGE: u32 = 8;
 /// Where that time would be taken from a target with a budget, rests are longer by this factor.
 const THRIFT: u32 = 5;
 
+type Counted = (ProcessId, Process, Census);
+
 pub struct Round {
     pub began_ns: u64,
     pub is_last: bool,
     cost: Duration,
-    censuses: Vec<(ProcessId, Process, Census)>,
+    censuses: Vec<Counted>,
     /// They ended, and no record has said so yet.
     gone: Vec<ProcessId>,
 }
@@ -69,33 +75,40 @@ impl Schedule {
 }
 
 impl Collector {
-    pub(super) fn begin_round(&mut self, is_last: bool) -> Round {
-        let (began, began_ns) = (load::thread_time(), monotonic_ns());
-        let (mut censuses, mut gone) = (Vec::new(), Vec::new());
-        for (&id, tracked) in &mut self.processes {
-            match tracked.code.process() {
+    /// Gives the censuses, and the processes that are gone.
+    fn take_censuses(&mut self, drain: &mut Drain, is_last: bool) -> (Vec<Counted>, Vec<ProcessId>) {
+        let (mut takers, mut pupils) = (Vec::new(), FxHashMap::default());
+        let mut gone = Vec::new();
+        for (&id, Tracked { code, languages, census, .. }) in &mut self.processes {
+            match code.process() {
                 Some(process) => {
-                    let census = tracked.census.take(
-                        process,
-                        &tracked.code.root,
-                        &self.ledger.stale_spans(id),
-                        is_last,
-                    );
-                    let Some(mut census) = census else { continue };
-                    census.context.runtime =
-                        census.context.runtime.or(tracked.code.has_go.then(|| "Go".into()));
-                    tracked.languages.catch_up(&tracked.code, &mut self.probes);
-                    tracked.languages.survey(
-                        &mut tracked.code,
-                        &mut census,
-                        &mut self.watcher,
-                        &mut self.probes,
-                    );
-                    censuses.push((id, process, census));
+                    takers.push((id, process, census, Arc::clone(&code.root)));
+                    pupils.insert(id, Pupil::new(code, languages));
                 }
                 None if Process::has_ended(id.pid) || Process::find(id.pid).is_some() => gone.push(id),
                 None => {}
             }
+        }
+        let tutor = Tutor {
+            pupils,
+            probes: &mut self.probes,
+            lessons: &mut self.lessons,
+            modules: &mut self.modules,
+        };
+        let censuses = takers.into_iter().filter_map(|(id, process, taker, root)| {
+            Some((id, process, taker.take(process, &root, &self.ledger.stale_spans(id), is_last)?))
+        });
+        (tutor.during(drain, || censuses.collect()), gone)
+    }
+
+    pub(super) fn begin_round(&mut self, drain: &mut Drain, is_last: bool) -> Round {
+        let (began, began_ns) = (load::thread_time(), monotonic_ns());
+        let (mut censuses, gone) = self.take_censuses(drain, is_last);
+        for (id, _, census) in &mut censuses {
+            let Some(Tracked { code, languages, .. }) = self.processes.get_mut(id) else { continue };
+            census.context.runtime = census.context.runtime.take().or(code.has_go.then(|| "Go".into()));
+            languages.catch_up(code, &mut self.probes);
+            languages.survey(code, census, &mut self.watcher, &mut self.probes);
         }
         for (id, process, _) in &censuses {
             if let Some(tracked) =

@@ -9,6 +9,7 @@ use super::modules::Modules;
 use crate::host::{Process, Whereabouts};
 use crate::ids::{Address, FileOffset, PAGE_SIZE, Pid, Span, Tid};
 use crate::ledger::{Backing, By, Change, Mapper, Time};
+use crate::stacks::CodeMap;
 
 const MADV_DONTNEED_LOCKED: u32 = 24;
 
@@ -16,6 +17,16 @@ const MADV_DONTNEED_LOCKED: u32 = 24;
 pub fn released_span(call: &Syscall) -> Span {
     let [start, length, ..] = call.arguments;
     if start.is_multiple_of(PAGE_SIZE) { Address(start).pages(length) } else { Span::default() }
+}
+
+/// Whether `translate` would add code to the map, or take some out.
+pub fn changes_code(call: &Syscall, map: &CodeMap) -> bool {
+    let [start, length, protection, _] = call.arguments;
+    match call.number {
+        MMAP => protection as i32 & libc::PROT_EXEC != 0 || map.overlaps(&Address(call.result).pages(length)),
+        MUNMAP => map.overlaps(&Address(start).pages(length)),
+        _ => false,
+    }
 }
 
 pub fn translate(

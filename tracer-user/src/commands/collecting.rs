@@ -59,11 +59,15 @@ pub struct Collecting {
 }
 
 impl Collecting {
-    pub fn start(collector: Collector, Streams { drain, log }: Streams, runtime: &Runtime) -> Result<Self> {
+    pub fn start(
+        collector: Collector,
+        Streams { mut drain, log }: Streams,
+        runtime: &Runtime,
+    ) -> Result<Self> {
         let (stop, (sender, updates)) = (Arc::new(AtomicBool::new(false)), mpsc::unbounded_channel());
         let thread = std::thread::Builder::new().name("collector".into()).spawn({
             let stop = Arc::clone(&stop);
-            move || collector.run(&drain, &stop, move |update| _ = sender.send(update))
+            move || collector.run(&mut drain, &stop, move |update| _ = sender.send(update))
         })?;
         Ok(Self { updates, stop, thread, log: log.map(|log| runtime.spawn(log.forward())) })
     }

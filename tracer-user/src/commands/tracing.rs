@@ -47,14 +47,14 @@ impl Tracing {
             (None, None) => cannot_trace(processes[0].pid),
         };
         let inherited = limits::raise();
-        let (mut collector, streams) =
+        let (mut collector, mut streams) =
             collecting::prepare(&options.probing, filter, group.is_some()).context(subject.clone())?;
 
         let mut targets = Vec::new();
         for process in processes {
             let id = collector.attach(process).with_context(|| cannot_trace(process.pid))?;
             targets.push(probe_heap(&mut collector, id, process));
-            collector.catch_up(&streams.drain);
+            collector.catch_up(&mut streams.drain);
         }
         let held = (!options.command.is_empty())
             .then(|| Held::spawn(&options.command, inherited, log))

@@ -1,5 +1,6 @@
 //! Empties the ring on a thread of its own, so that a pause in the collector loses nothing.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -20,6 +21,7 @@ const BATCH_BYTES: usize = 128 << 10;
 const QUEUED_BYTES: usize = 64 << 20;
 
 /// Records in the order of the ring, each after its length.
+#[derive(Clone)]
 pub struct Batch {
     bytes: Bytes,
     /// The ring was found empty after this time, so no earlier record follows.
@@ -38,6 +40,7 @@ impl Iterator for Batch {
 /// The thread ends when this is dropped. A batch comes at least every `POLL_MS`, if only an empty one.
 pub struct Drain {
     batches: Receiver<Batch>,
+    previewed: VecDeque<Batch>,
     queued_bytes: Arc<AtomicUsize>,
 }
 
@@ -58,7 +61,7 @@ impl Drain {
         std::thread::Builder::new()
             .name("drain".into())
             .spawn(move || run(ring, &tripwires, &wakeups, &sender, &queued))?;
-        Ok(Self { batches, queued_bytes })
+        Ok(Self { batches, previewed: VecDeque::new(), queued_bytes })
     }
 
     /// For when there are no probes.
@@ -70,16 +73,22 @@ impl Drain {
                 std::thread::sleep(std::time::Duration::from_millis(2 * u64::from(POLL_MS)));
             }
         })?;
-        Ok(Self { batches, queued_bytes: Arc::default() })
+        Ok(Self { batches, previewed: VecDeque::new(), queued_bytes: Arc::default() })
     }
 
-    pub fn next(&self) -> Option<Batch> {
-        self.batches.recv().ok().inspect(|batch| self.release(batch))
+    pub fn next(&mut self) -> Option<Batch> {
+        self.previewed.pop_front().or_else(|| self.batches.recv().ok()).inspect(|batch| self.release(batch))
     }
 
     /// The batches that are waiting.
-    pub fn waiting(&self) -> Vec<Batch> {
-        self.batches.try_iter().inspect(|batch| self.release(batch)).collect()
+    pub fn waiting(&mut self) -> Vec<Batch> {
+        let previewed = std::mem::take(&mut self.previewed);
+        previewed.into_iter().chain(self.batches.try_iter()).inspect(|batch| self.release(batch)).collect()
+    }
+
+    /// A copy of the next waiting batch that has not been previewed. It still counts as queued.
+    pub fn preview(&mut self) -> Option<Batch> {
+        self.batches.try_recv().ok().inspect(|batch| self.previewed.push_back(batch.clone()))
     }
 
     fn release(&self, batch: &Batch) {

@@ -47,6 +47,10 @@ impl CodeMap {
         }
     }
 
+    pub fn overlaps(&self, span: &Span) -> bool {
+        !span.is_empty() && self.0.overlaps(span)
+    }
+
     pub fn modules(&self) -> impl Iterator<Item = &Module> {
         self.0.iter().map(|(_, placed)| &*placed.module)
     }
