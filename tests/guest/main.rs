@@ -75,6 +75,18 @@ fn a_process_that_runs_into_its_limit_leaves_a_report_and_a_recording_with_the_g
 }
 
 #[test]
+fn a_victim_whose_main_thread_has_ended_is_known_as_one() {
+    let group = limited_group("job_85", 32 * MIB);
+    // A process is moved by its main thread, so it must enter the group before that ends.
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"echo $$ >"$0" && exec "$1" grows"#]).arg(group.join("cgroup.procs"));
+    let mut target = Target::start(command.arg(Workload::Leaderless.path()));
+    let tracer = Tracer::attach(&[&target], &["--mode", "exact"]);
+    target.go();
+    assert_eq!(Report::of_success(&tracer.wait()).process().ended.as_deref(), Some("oom_kill"));
+}
+
+#[test]
 fn files_left_in_tmpfs_are_charged_to_the_job_and_bring_its_limit_closer() {
     let shm = tempfile::tempdir_in("/dev/shm").unwrap();
     let mut command = Workload::CorpusMappings.command();

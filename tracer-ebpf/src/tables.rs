@@ -91,6 +91,8 @@ pub struct Session {
     pub global_pid: u32,
     /// Where a task's user registers lie in its kernel stack. It depends on the kernel's configuration.
     pub registers_offset: u32,
+    /// The thread that the OOM killer last chose, if the kernel gave only its id, and that named no target.
+    pub victim_thread: u64,
 }
 
 /// Why something went unrecorded: an index into the array of loss counters.

@@ -31,6 +31,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "outlives_a_tracer",
         "a_command_is_traced",
         "an_audit_puts",
+        "a_victim_whose",
     ];
     let newer = [
         "bring_its_limit",

@@ -41,6 +41,10 @@ fn process_victim(context: RawTracePointContext) {
     let victim: u64 = context.arg(0);
     let is_task = kernel::load(&OPTIONAL.victim_is_task) != 0;
     let Some(target) = targets::find(if is_task { field!(victim, task_tgid) } else { victim as u32 }) else {
+        // If a process's main thread has ended, another of its threads is chosen.
+        if !is_task && let Some(session) = kernel::session() {
+            session.victim_thread = (victim as u32).into();
+        }
         return;
     };
     if is_task {
@@ -54,10 +58,16 @@ fn process_exit(_: RawTracePointContext) {
     let (process, thread) = kernel::current_ids();
     // Before the filter: of two threads that end together, the first may already have removed the process.
     let _ = THREADS.remove(thread);
+    let Some(session) = kernel::session() else { return };
+    let is_victim = session.victim_thread == u64::from(thread);
+    if is_victim {
+        session.victim_thread = 0;
+    }
     let Some(target) = targets::current_target() else { return };
     let task = kernel::current_task();
     // From Linux 6.16 the task still has its memory here, and nothing else need have counted it.
     count_memory(&mut target.last, task);
+    target.last.is_oom_victim |= u32::from(is_victim);
     let target = *target;
     let live_threads: u32 = field!(task, task_signal, signal_live);
     if live_threads != 0 || TARGETS.remove(process).is_err() || target.borrowed != 0 {
