@@ -33,6 +33,11 @@ impl Terminal {
         )
     }
 
+    fn signal(&self, signal: Signal) {
+        let pid = std::fs::read_to_string(self.0.path().join("pid")).unwrap();
+        kill(nix::unistd::Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap();
+    }
+
     fn press(&self, keys: &[&str]) {
         self.tmux(&[&["send-keys"], keys].concat());
     }
@@ -120,18 +125,32 @@ fn every_way_out_restores_the_terminal_and_gives_the_report() {
         if way != "duration" {
             terminal.wait_for("tracing for");
         }
-        let pid = || {
-            nix::unistd::Pid::from_raw(
-                std::fs::read_to_string(terminal.0.path().join("pid")).unwrap().trim().parse().unwrap(),
-            )
-        };
         match way.parse::<Signal>() {
-            Ok(signal) => kill(pid(), signal).unwrap(),
+            Ok(signal) => terminal.signal(signal),
             Err(_) if way == "duration" => {}
             Err(_) => terminal.press(&[way]),
         }
         assert!(terminal.wait_until_restored().contains("No events lost"), "{way}");
     }
+}
+
+#[test]
+fn a_suspension_gives_the_terminal_back_until_it_is_continued() {
+    let terminal = Terminal::start(&format!("top {}", crate::recordings::version_1().display()));
+    terminal.wait_for("recording of");
+    terminal.signal(Signal::SIGTSTP);
+    eventually(|| {
+        let state = terminal.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"]);
+        if state.trim() == "0 1" { Ok(()) } else { Err(state) }
+    });
+    // The first can come before it has stopped.
+    eventually(|| {
+        terminal.signal(Signal::SIGCONT);
+        let screen = terminal.tmux(&["capture-pane", "-p"]);
+        if screen.contains("recording of") { Ok(()) } else { Err(screen) }
+    });
+    terminal.press(&["q"]);
+    terminal.wait_until_restored();
 }
 
 #[test]

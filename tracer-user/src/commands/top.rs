@@ -36,7 +36,7 @@ fn recorded(options: &TopOptions) -> Result<ExitCode> {
     let (mut signals, mut view) = (StopSignals::new(&runtime)?, View::default());
     view.status = format!("recording of {}", Seconds(report.duration_s));
     view.set_report(report);
-    let mut screen = Screen::open()?;
+    let mut screen = Screen::open(&runtime)?;
     runtime.block_on(async {
         while tokio::select! { () = signals.next() => false, goes_on = screen.serve(&mut view) => goes_on } {}
     });
@@ -50,7 +50,7 @@ fn live(options: &TraceOptions) -> Result<ExitCode> {
     let log = (!options.command.is_empty()).then(|| file::temporary(".log")).transpose()?;
     let mut tracing = Tracing::start(options, &runtime, log.as_ref().map(|log| log.as_file()))?;
     let log = log.map(|log| log.keep()).transpose()?;
-    let screen = Screen::open().inspect_err(|error| log::error!("{error:#}"));
+    let screen = Screen::open(&runtime).inspect_err(|error| log::error!("{error:#}"));
     runtime.block_on(async {
         if let Ok(screen) = screen {
             watch(options, &mut tracing, screen).await;
