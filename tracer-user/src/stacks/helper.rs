@@ -71,7 +71,11 @@ impl Helper {
                 outcome => return outcome,
             }
         }
-        self.ask_of(Running::start(LONGEST_WAIT / (1 + self.timeouts).pow(2).min(60))?, &request)
+        self.ask_of(Running::start(own_program(), self.patience())?, &request)
+    }
+
+    fn patience(&self) -> Duration {
+        LONGEST_WAIT / (1 + self.timeouts).saturating_pow(2).min(60)
     }
 
     fn ask_of(&mut self, mut running: Running, request: &Request) -> Result<Answer> {
@@ -93,13 +97,18 @@ fn is_timeout(error: &anyhow::Error) -> bool {
     error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
 }
 
+fn own_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("leakbpf").arg("symbols");
+    command
+}
+
 impl Running {
-    fn start(longest_wait: Duration) -> Result<Self> {
+    fn start(mut command: Command, longest_wait: Duration) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(longest_wait))?;
-        let mut command = Command::new("/proc/self/exe");
         // In a group of its own, Ctrl-C does not reach it.
-        command.arg0("leakbpf").arg("symbols").process_group(0).stderr(Stdio::null());
+        command.process_group(0).stderr(Stdio::null());
         let child =
             command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs)).spawn()?;
         Ok(Self { child, channel: BufReader::new(ours) })
@@ -162,4 +171,22 @@ fn look_up(symbolizer: &Symbolizer, source: &Source, address: u64) -> Option<Vec
 fn tidy(name: &str) -> &str {
     let name = name.split_once('@').map_or(name, |(name, _)| name);
     name.strip_prefix("__GI_").unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_helper_that_does_not_answer_is_ended_and_the_next_gets_less_time() {
+        let mut silent = Command::new("sleep");
+        silent.arg("600");
+        let running = Running::start(silent, Duration::from_millis(20)).unwrap();
+        let pid = Pid(running.child.id());
+        let mut helper = Helper { running: Some(running), timeouts: 0 };
+        let outcome = helper.ask(Path::new("/proc/self/exe"), true, &[0x1000]);
+        assert!(outcome.is_err_and(|error| is_timeout(&error)));
+        assert!(Process::find(pid).is_none());
+        assert_eq!(helper.patience(), LONGEST_WAIT / 4);
+    }
 }
