@@ -10,7 +10,7 @@ use crate::stacks::Frame;
 
 pub fn lines(report: &Report, style: Style) -> Vec<String> {
     let split = style.split.unwrap_or(if report.processes.len() > 1 { Split::Process } else { Split::None });
-    let weights = weigh(report, style.weight.unwrap_or_default(), split, None);
+    let weights = weigh(report, style.weight.unwrap_or_default(), split, Purpose::Showing);
     weights.into_iter().map(|(stack, weight)| format!("{stack} {weight}")).collect()
 }
 
@@ -22,7 +22,7 @@ pub fn changes(diff: &Diff, style: Style, seconds: Option<f64>) -> BTreeMap<Stri
             side.report,
             style.weight.unwrap_or_default(),
             style.split.unwrap_or(Split::None),
-            Some(seconds.unwrap_or(f64::INFINITY)),
+            Purpose::Comparing { until: seconds },
         ) {
             changes.entry(stack).or_default()[index] = weight;
         }
@@ -30,9 +30,20 @@ pub fn changes(diff: &Diff, style: Style, seconds: Option<f64>) -> BTreeMap<Stri
     changes
 }
 
-/// For a comparison there is a time `until`. Ids and addresses differ from run to run, so all goes by name then.
-fn weigh(report: &Report, weight: Weight, split: Split, until: Option<f64>) -> BTreeMap<String, u64> {
-    let has_ids = until.is_none();
+#[derive(Clone, Copy)]
+enum Purpose {
+    Showing,
+    /// Ids and addresses differ from run to run, so all goes by name.
+    Comparing {
+        until: Option<f64>,
+    },
+}
+
+fn weigh(report: &Report, weight: Weight, split: Split, purpose: Purpose) -> BTreeMap<String, u64> {
+    let (has_ids, until) = match purpose {
+        Purpose::Showing => (true, None),
+        Purpose::Comparing { until } => (false, until),
+    };
     let name = |frame: &Frame| if has_ids { frame.function.clone() } else { lasting_name(frame) };
     let mut weights = BTreeMap::new();
     let has_hosts = words::has_hosts(report);
