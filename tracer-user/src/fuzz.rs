@@ -1,5 +1,5 @@
-//! Feeds arbitrary bytes to the parsers that read what others control. The first byte picks the parser. `tests/fuzz`
-//! drives this with libFuzzer, and the test below with seeded damage.
+//! Feeds arbitrary bytes to the parsers that read what others control. `tests/fuzz` drives them with libFuzzer,
+//! and the test below with seeded damage.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,34 +11,39 @@ use crate::output::{Document, Format, Split, Style};
 use crate::stacks::Module;
 use crate::{arch, probes, recording, runtimes};
 
-const PARSERS: [fn(&[u8]); 8] =
-    [elf, code, recording_json, text, record, runtimes::fuzz, host::fuzz, runtimes::fuzz_memory];
 const RECORDING: &[u8] = include_bytes!("../../tests/recordings/version-1.leakbpf");
 
-pub fn run(input: &[u8]) {
-    if let Some((first, bytes)) = input.split_first() {
-        PARSERS[usize::from(*first) % PARSERS.len()](bytes);
-    }
+pub struct Parser {
+    pub name: &'static str,
+    pub run: fn(&[u8]),
+    /// A sound input.
+    pub seed: Vec<u8>,
 }
 
-/// A sound input for each parser, in their order.
-pub fn seeds() -> Vec<Vec<u8>> {
+pub fn parsers() -> [Parser; 8] {
     let mut vdso = Vec::new();
     let _ = host::own_vdso().map(|file| host::map(&file).map(|bytes| vdso.extend(&*bytes)));
     let entries = recording::unpack(RECORDING).take(3).collect::<Vec<_>>().join(&b'\n');
     let jitdump = [&b"DTiJ\x01\0\0\0\x10\0\0\0\0\0\0\0"[..], &[0, 0, 0, 0, 60], &[0; 51], b"run\0"].concat();
-    let seeds = [
-        vdso,
-        b"\xf3\x0f\x1e\xfa\x48\x85\xff\x74\x0a\x55\x48\x83\xec\x18\x48\x83\xc4\x18\x5d\xc3".to_vec(),
-        entries,
-        b"leak:cache::* # known\r\nnode[01-03,7],login".to_vec(),
-        [&[8, 0][..], &[1; 120]].concat(),
-        [&jitdump[..], b"\n1000 20 JS:*load /app/main.js:4:14\n"].concat(),
-        b"1000-3000 r-xp 00002000 fe:00 77 /a.so (deleted)\n/kubepods/pod0a1b/slurm/job_81/step_0\nRANK=3\0"
-            .to_vec(),
-        (0..64_u16).flat_map(|index| (0x1000 + index * index % 64 * 16).to_le_bytes()).collect(),
-    ];
-    (0..).zip(seeds).map(|(first, seed)| [vec![first], seed].concat()).collect()
+    let prologue = b"\xf3\x0f\x1e\xfa\x48\x85\xff\x74\x0a\x55\x48\x83\xec\x18\x48\x83\xc4\x18\x5d\xc3";
+    let procfs =
+        b"1000-3000 r-xp 00002000 fe:00 77 /a.so (deleted)\n/kubepods/pod0a1b/slurm/job_81/step_0\nRANK=3\0";
+    let words = (0..64_u16).flat_map(|index| (0x1000 + index * index % 64 * 16).to_le_bytes());
+    let parser = |name, run, seed| Parser { name, run, seed };
+    [
+        parser("elf", elf as fn(&[u8]), vdso),
+        parser("code", code, prologue.to_vec()),
+        parser("recording", recording_json, entries),
+        parser("text", text, b"leak:cache::* # known\r\nnode[01-03,7],login".to_vec()),
+        parser("record", record, [&[8, 0][..], &[1; 120]].concat()),
+        parser("jit", runtimes::fuzz, [&jitdump[..], b"\n1000 20 JS:*load /app/main.js:4:14\n"].concat()),
+        parser("procfs", host::fuzz, procfs.to_vec()),
+        parser("heap", runtimes::fuzz_memory, words.collect()),
+    ]
+}
+
+pub fn parser(name: &str) -> Option<Parser> {
+    parsers().into_iter().find(|parser| parser.name == name)
 }
 
 fn elf(bytes: &[u8]) {
@@ -106,22 +111,22 @@ mod tests {
 
     #[test]
     fn the_seeds_are_sound() {
-        let seeds = seeds();
-        let file = host::file_of(&seeds[0][1..]).unwrap();
+        let file = host::file_of(&parser("elf").unwrap().seed).unwrap();
         assert!(Module::open(file, Path::new("/a"), Arc::new(Root::own().unwrap())).is_ok());
-        let packed = recording::pack(seeds[2][1..].split(|byte| *byte == b'\n'));
+        let packed = recording::pack(parser("recording").unwrap().seed.split(|byte| *byte == b'\n'));
         assert_eq!(recording::read(&packed[..]).unwrap().trace.history.processes().count(), 1);
     }
 
     #[test]
     fn no_damage_makes_a_parser_panic() {
-        let (seeds, mut runner) = (seeds(), proptest::test_runner::TestRunner::new(crate::seeded(4000)));
+        let (parsers, mut runner) = (parsers(), proptest::test_runner::TestRunner::new(crate::seeded(4000)));
         let damage =
             prop::collection::vec((any::<Index>(), prop_oneof![any::<u8>(), b'0'..=b'9', Just(0xff)]), 1..12);
-        let outcome = runner.run(&(any::<Index>(), damage), |(seed, damage)| {
-            let mut input = seed.get(&seeds).clone();
-            damage.iter().for_each(|(at, byte)| *at.get_mut(&mut input[1..]) = *byte);
-            run(&input);
+        let outcome = runner.run(&(any::<Index>(), damage), |(parser, damage)| {
+            let parser = parser.get(&parsers);
+            let mut input = parser.seed.clone();
+            damage.iter().for_each(|(at, byte)| *at.get_mut(&mut input) = *byte);
+            (parser.run)(&input);
             Ok(())
         });
         outcome.unwrap();
@@ -129,7 +134,7 @@ mod tests {
 
     #[test]
     fn no_number_in_a_recording_makes_a_report_panic() {
-        let seed = String::from_utf8(seeds().remove(2).split_off(1)).unwrap();
+        let seed = String::from_utf8(parser("recording").unwrap().seed).unwrap();
         let is_digit = |at: usize| seed.as_bytes()[at].is_ascii_digit();
         for start in (1..seed.len()).filter(|at| is_digit(*at) && !is_digit(at - 1)).take(400) {
             let rest = seed[start..].trim_start_matches(|c: char| c.is_ascii_digit());
