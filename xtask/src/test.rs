@@ -1,6 +1,8 @@
 //! The whole test suite: unit tests, end-to-end tests on this kernel, and the same on older ones.
 
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -42,6 +44,7 @@ const PACKAGES: [&str; 31] = [
     "procps",
 ];
 const CORPUS_REPEATS: usize = 10;
+const REPEATED_BYTES: usize = 6000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -121,10 +124,22 @@ fn e2e(sh: &Shell, suites: &Suites, arguments: &[&str]) -> Result<()> {
 }
 
 fn run_suite(sh: &Shell, suites: &Suites, threads: &str, arguments: &[&str]) -> Result<()> {
-    Ok(setup::as_root(sh, &variables()?, &suites.e2e)
-        .args(["--test-threads", threads])
-        .args(arguments)
-        .run()?)
+    let command =
+        setup::as_root(sh, &variables()?, &suites.e2e).args(["--test-threads", threads]).args(arguments);
+    let shown = command.to_string();
+    eprintln!("$ {shown}");
+    let mut child = Command::from(command).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    // What the failed tests said is repeated at the end of the whole run, where a long log is read.
+    let mut failures = String::new();
+    for line in BufReader::new(child.stdout.take().context("the tests have no output")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        if line == "failures:" || (1..REPEATED_BYTES).contains(&failures.len()) {
+            failures.extend(line.chars().take(REPEATED_BYTES / 8).chain(['\n']));
+        }
+    }
+    ensure!(child.wait()?.success(), "{shown}\n{failures}");
+    Ok(())
 }
 
 /// What the test programs need to know, and sudo would drop.
