@@ -1,7 +1,7 @@
 //! Commands, children, and every way for a trace to end.
 
 use std::ffi::OsString;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
 
@@ -73,10 +73,11 @@ fn it_works_inside_a_pid_namespace_with_that_namespaces_numbers() {
 fn every_way_of_stopping_gives_the_report() {
     for way in ["SIGTERM", "SIGHUP", "duration", "exit", "kill"] {
         let mut target = Target::start(&mut Workload::Simple.command());
-        let tracer = Tracer::attach(
-            &[&target],
-            &["--mode", "exact", "-d", if way == "duration" { "3" } else { "1h" }],
-        );
+        // Under nohup the signal would be ignored, and rightly.
+        let mut command = Command::new("env");
+        command.arg("--default-signal=HUP").arg(leakbpf().get_program()).stdin(Stdio::null());
+        command.args(["--format", "json", "--mode", "exact", "-p", &target.pid().to_string()]);
+        let tracer = Tracer::start(command.args(["-d", if way == "duration" { "3" } else { "1h" }]));
         target.go();
         target.wait_until_done();
         let mut ended = None;

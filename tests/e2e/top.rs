@@ -15,7 +15,7 @@ impl Terminal {
         let terminal = Self(tempfile::tempdir().unwrap());
         let (program, folder) = (leakbpf().get_program().display().to_string(), terminal.0.path().display());
         let script = format!(
-            r#"cd {folder}; unset SUDO_UID; export TMPDIR={folder}; before=$(stty -g); sh -c 'echo $$ >pid; exec "$@"' sh {program} {arguments}
+            r#"cd {folder}; unset SUDO_UID; export TMPDIR={folder}; before=$(stty -g); sh -c 'echo $$ >pid; exec env --default-signal=HUP "$@"' sh {program} {arguments}
             echo "status $?"; [ "$before" = "$(stty -g)" ] && echo restored; exec sleep 120"#
         );
         terminal.tmux(&["-f", "/dev/null", "new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", &script]);
