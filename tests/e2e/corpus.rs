@@ -103,6 +103,7 @@ cases! {
     after_a_load in CorpusHeap: "leak", control "plateau";
     growing_buffer in CorpusHeap: "leak", control "stable";
     among_lookalikes in CorpusHeap: "leak", control "stable";
+    thread_per_request in CorpusHeap: "leak", control "stable", replaces_nothing;
     filling_cache in CorpusHeap: "plateau", control "stable";
     sawtooth in CorpusHeap: "stable", control "stable";
     from_a_library in CorpusMappings: "leak", control "stable";
@@ -131,6 +132,11 @@ fn only_replaces(process: &Process) {
         (number(&site.rest["growth_bytes_per_s"]), number(&site.rest["replacing_bytes"])),
         (0, site.retained_bytes)
     );
+}
+
+fn replaces_nothing(process: &Process) {
+    let site = &process.sites[0];
+    assert_near("replaced bytes", number(&site.rest["replacing_bytes"]), 0, site.retained_bytes / 20);
 }
 
 fn names_the_pins(process: &Process) {

@@ -71,6 +71,20 @@ static void among_lookalikes(size_t tick) {
     }
 }
 
+static void *serve(void *unused) {
+    leak(1000);
+    free(temporary(1000));
+    return unused;
+}
+
+// As a thread ends, glibc frees the chunks in its cache for a second time.
+static void thread_per_request(size_t tick) {
+    for (size_t request = 0; request < 3 + tick % 3; request++) {
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, serve, NULL) == 0 && pthread_join(thread, NULL) == 0);
+    }
+}
+
 static void sawtooth(size_t tick) {
     size_t period = is_control ? 1 : ticks / 5 + 3, held = tick % period;
     if (held == 0 && tick > 0)
@@ -119,6 +133,7 @@ int main(int count, char **arguments) {
         {"filling_cache", prepare_slots, filling_cache, "cached"},
         {"full_cache", fill_cache, full_cache, "cached"},
         {"among_lookalikes", prepare_slots, among_lookalikes, "leaked"},
+        {"thread_per_request", NULL, thread_per_request, "leaked"},
         {"sawtooth", prepare_slots, sawtooth, "cached"},
         {"fragmentation", prepare_slots, fragmentation, "pinning"},
         {"arenas", NULL, arenas, "pinning"},

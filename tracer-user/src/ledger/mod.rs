@@ -23,6 +23,7 @@ mod filter;
 mod origins;
 mod pages;
 mod process;
+mod recently_freed;
 mod regions;
 mod sampling;
 mod snapshot;

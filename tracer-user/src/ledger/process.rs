@@ -10,6 +10,7 @@ use super::faults::Faults;
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use super::pages::{COPIED, NEW, Page, Pages};
+use super::recently_freed::RecentlyFreed;
 use super::regions::{Owner, Region, Regions};
 use super::sampling::Sampling;
 use super::survey::Survey;
@@ -29,6 +30,7 @@ pub struct Process {
     pub origins: Origins,
     pub regions: Regions,
     pub blocks: Blocks,
+    recently_freed: RecentlyFreed,
     pub pages: Pages,
     /// Present under a budget.
     pub sampling: Option<Sampling>,
@@ -70,6 +72,7 @@ impl Process {
             origins: Origins::default(),
             regions: Regions::default(),
             blocks: Blocks::new(),
+            recently_freed: RecentlyFreed::default(),
             pages,
             sampling: None,
             cost: Cost::default(),
@@ -97,10 +100,14 @@ impl Process {
         match change {
             Change::Allocated { address, size, by } => self.allocate(time, address, size, by),
             Change::Freed { address, chunk_size } => {
+                if self.recently_freed.freed(address, chunk_size) && self.blocks.get(address).is_none() {
+                    return;
+                }
                 self.sampling.iter_mut().for_each(|sampling| sampling.estimator.freed(address, chunk_size));
                 self.blocks.free(address, chunk_size);
             }
             Change::ResizeBegan { address, chunk_size, tid } => {
+                self.recently_freed.freed(address, chunk_size);
                 self.sampling.iter_mut().for_each(|sampling| sampling.estimator.freed(address, chunk_size));
                 self.blocks.begin_resize(tid, address, chunk_size);
             }
@@ -147,7 +154,10 @@ impl Process {
                 self.threads.rename(tid, name);
             }
             Change::HeapProbes(state) => self.heap_probes = state,
-            Change::WindowOpened => self.sampling.get_or_insert_default().open(time),
+            Change::WindowOpened => {
+                self.recently_freed.forget();
+                self.sampling.get_or_insert_default().open(time);
+            }
             Change::WindowClosed => self.sampling.get_or_insert_default().close(time, &mut self.blocks),
             Change::BlockMapped { span, by } => {
                 if let Some(sampling) =
@@ -167,6 +177,7 @@ impl Process {
     }
 
     fn allocate(&mut self, time: Time, address: Address, size: u64, by: By) {
+        self.recently_freed.allocated(address);
         self.faults.end_call(by);
         let by = self.threads.booked(by);
         if let Some(sampling) = &mut self.sampling
