@@ -124,6 +124,22 @@ fn swapped_pages_stay_retained_and_are_no_longer_resident() {
     );
 }
 
+/// As Apptainer mounts an image. Older kernels then show its files with other inode numbers in `maps` than in `stat`.
+#[test]
+fn a_program_on_an_overlay_of_two_file_systems_is_traced() {
+    require_guest();
+    let folder = tempfile::tempdir().unwrap();
+    let script = r#"mkdir low high root && mount -t tmpfs none low && mount -t tmpfs none high && mkdir high/files high/work &&
+        cp /lib/x86_64-linux-gnu/libc.so.6 "$0" low &&
+        mount -t overlay -o xino=on,lowerdir=low,upperdir=high/files,workdir=high/work none root &&
+        LD_LIBRARY_PATH=root exec root/simple"#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script]).arg(Workload::Simple.path()).current_dir(&folder);
+    let report = trace(&mut command, &["--mode", "exact"]);
+    assert_eq!(report.process().retained("heap", "kept"), (100_000, 100));
+    assert!(report.process().rest["free_heap"]["arena_bytes"][0].is_u64(), "its arenas are read");
+}
+
 /// A container shows no kernel threads, and a guest always does.
 #[test]
 fn a_kernel_thread_is_refused() {

@@ -7,8 +7,8 @@ use xshell::{Shell, cmd};
 
 use crate::setup;
 
-/// For a 9p root and a RAM disk, in an order in which they load. Some kernels have a few of them built in.
-const MODULES: [&str; 11] = [
+/// For a 9p root, a RAM disk and overlays, in an order in which they load. Some kernels have a few of them built in.
+const MODULES: [&str; 12] = [
     "virtio",
     "virtio_ring",
     "virtio_pci_legacy_dev",
@@ -20,6 +20,7 @@ const MODULES: [&str; 11] = [
     "9pnet_virtio",
     "9p",
     "brd",
+    "overlay",
 ];
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -53,7 +54,8 @@ pub fn fetch(sh: &Shell, version: Version) -> Result<Kernel> {
     let (number, release) = version.source();
     let directory = sh.create_dir(setup::cache()?.join(format!("linux-{number}")))?;
     let kernel = Kernel { image: directory.join("vmlinuz"), modules: directory.join("modules") };
-    if kernel.image.exists() {
+    let (list, wanted) = (directory.join("modules.txt"), MODULES.join("\n"));
+    if sh.read_file(&list).is_ok_and(|fetched| fetched == wanted) {
         return Ok(kernel);
     }
     setup::debian_packages(sh, &["debian-archive-keyring", "xz-utils"])?;
@@ -72,9 +74,10 @@ pub fn fetch(sh: &Shell, version: Version) -> Result<Kernel> {
             sh.write_file(kernel.modules.join(format!("{position:02}-{module}.ko")), bytes)?;
         }
     }
-    // Last, as its presence says that all is there.
     let image = named(&|name| name.starts_with("vmlinuz")).context("the package has no kernel")?;
     std::fs::rename(work.path().join(image), &kernel.image)?;
+    // Last, as it says that all is there.
+    sh.write_file(list, wanted)?;
     Ok(kernel)
 }
 

@@ -32,6 +32,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "a_command_is_traced",
         "an_audit_puts",
         "a_victim_whose",
+        "on_an_overlay",
     ];
     let newer = [
         "bring_its_limit",

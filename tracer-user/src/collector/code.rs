@@ -95,7 +95,7 @@ impl Code {
     /// The inode of the file that has glibc's allocator, if no other can be serving the process.
     pub fn glibc_inode(&self) -> Option<u64> {
         if let [only] = &self.allocators[..] {
-            only.allocator.as_ref()?.is_glibc.then_some(only.inode)
+            only.allocator.as_ref()?.is_glibc.then_some(only.inode?)
         } else {
             None
         }

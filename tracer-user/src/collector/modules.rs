@@ -16,7 +16,8 @@ use crate::stacks::Module;
 /// A module, with what it means for tracing.
 pub struct Binary {
     pub module: Arc<Module>,
-    pub inode: u64,
+    /// As `maps` shows it, if it has an allocator.
+    pub inode: Option<u64>,
     pub allocator: Option<Allocator>,
     pub runtime: Option<Starter>,
     pub is_go: bool,
@@ -56,12 +57,14 @@ impl Modules {
         let about = file.metadata().ok()?;
         let entry = self.files.entry((about.dev(), about.ino(), about.mtime(), about.mtime_nsec()));
         let binary = entry.or_insert_with(|| {
+            let copy = file.try_clone().ok()?;
             let module = Module::open(file, path, Arc::clone(root));
             let module =
                 module.inspect_err(|error| log::debug!("cannot read {}: {error}", path.display())).ok()?;
+            let allocator = Allocator::of(&module, &self.customs);
             Some(Arc::new(Binary {
-                inode: about.ino(),
-                allocator: Allocator::of(&module, &self.customs),
+                inode: allocator.as_ref().map(|_| host::inode_in_maps(&copy).unwrap_or(about.ino())),
+                allocator,
                 runtime: runtimes::detect(&module),
                 is_go: allocator::is_go(&module),
                 module: Arc::new(module),

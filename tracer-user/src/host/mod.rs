@@ -32,7 +32,7 @@ pub use memory_files::Whereabouts;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use peek::Forged;
 pub use peek::{Fetch, Pages, Peek};
-pub use process::{Fields, Process, with_inode};
+pub use process::{Fields, Process, inode_in_maps, with_inode};
 pub use root::{Root, open_input, reopening_path};
 pub use user::{InvokingUser, refuse_setuid};
 

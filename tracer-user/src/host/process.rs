@@ -11,7 +11,7 @@ use nix::time::ClockId;
 
 use super::maps::{self, Mapping};
 use super::root::{self, Root};
-use crate::ids::{Pid, Span, Tid};
+use crate::ids::{Address, Pid, Span, Tid};
 use crate::ledger::Counters;
 
 /// The unit of the times in `stat`.
@@ -226,9 +226,18 @@ impl Process {
     }
 }
 
-/// Devices are not compared: overlayfs and btrfs show different ones in different places.
+/// `inode` is from a probe or from `maps`. Devices are not compared: overlayfs and btrfs show different ones in
+/// different places.
 pub fn with_inode(file: io::Result<File>, inode: u64) -> Option<File> {
-    file.ok().filter(|file| file.metadata().is_ok_and(|metadata| metadata.ino() == inode))
+    let has_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == inode);
+    file.ok().filter(|file| has_it(file) || inode_in_maps(file) == Some(inode))
+}
+
+/// Before Linux 6.8, `maps` shows a file of overlayfs with the inode of the file beneath it, and `stat` may not.
+pub fn inode_in_maps(file: &File) -> Option<u64> {
+    let bytes = super::map(file).ok()?;
+    let start = Address(bytes.as_ptr() as u64);
+    Some(Process::own().mappings().ok()?.into_iter().find(|found| found.span.contains(&start))?.inode)
 }
 
 pub fn check_is_64_bit(mut program: File) -> Result<()> {
