@@ -124,6 +124,18 @@ fn swapped_pages_stay_retained_and_are_no_longer_resident() {
     );
 }
 
+#[test]
+fn a_leak_of_hugetlb_pages_is_one_though_the_rss_is_flat() {
+    require_guest();
+    fs::write("/proc/sys/vm/nr_hugepages", "50").unwrap();
+    let report = trace(Workload::Hog.command().arg("hugetlb"), &["--mode", "pages"]);
+    fs::write("/proc/sys/vm/nr_hugepages", "0").unwrap();
+    let process = report.process();
+    assert_eq!((process.verdict.as_str(), process.resident("from_the_pool")), ("leak", 100 * MIB));
+    assert!(process.growth["unexplained_bytes"].abs() < MIB as i64);
+    assert!(process.rest["notes"].to_string().contains("100 MiB of its memory is hugetlb pages"));
+}
+
 /// As Apptainer mounts an image. Older kernels then show its files with other inode numbers in `maps` than in `stat`.
 #[test]
 fn a_program_on_an_overlay_of_two_file_systems_is_traced() {

@@ -37,6 +37,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
     let newer = [
         "bring_its_limit",
         "swapped_pages",
+        "hugetlb_pages",
         "a_kernel_thread",
         "after_the_kill",
         "the_agent_saves",

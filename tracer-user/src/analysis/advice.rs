@@ -183,6 +183,12 @@ None => "Its allocator's records cannot be read, so freed memory that it keeps i
     if latest.cost.is_at_memory_cap {
         notes.push("The collector reached --max-memory, and keeps a sample of the small blocks. Sizes with ~ are estimates.".into());
     }
+    if latest.account.now.hugetlb > 0 {
+        notes.push(format!(
+            "{} of its memory is hugetlb pages. They count as resident here, though not in the kernel's RSS, and it is their pool that limits them.",
+            Bytes(latest.account.now.hugetlb)
+        ));
+    }
     if let Some(driver) = &latest.context.gpu {
         notes.push(format!("It has a GPU driver loaded ({driver}). Device memory is not seen."));
     }

@@ -112,7 +112,7 @@ impl Collector {
             shared,
             swap,
             peak: exit.last.peak_pages * PAGE_SIZE,
-            lazily_freed: 0,
+            ..Counters::default()
         };
         self.end(id, exit.header.time_ns, ending, (exit.last.is_counted != 0).then_some(counters));
     }

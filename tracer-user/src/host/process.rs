@@ -156,13 +156,15 @@ impl Process {
 
     pub fn counters(&self) -> Option<Counters> {
         let status = self.status().ok()?;
+        let hugetlb = status.number("HugetlbPages").unwrap_or(0);
         Some(Counters {
-            anonymous: status.number("RssAnon")?,
+            anonymous: status.number("RssAnon")? + hugetlb,
             file: status.number("RssFile")?,
             shared: status.number("RssShmem")?,
             swap: status.number("VmSwap").unwrap_or(0),
             peak: status.number("VmHWM").unwrap_or(0),
             lazily_freed: 0,
+            hugetlb,
         })
     }
 

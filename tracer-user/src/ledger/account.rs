@@ -115,6 +115,12 @@ impl Books {
         self.now = counters;
     }
 
+    /// The probes read these at an exit, and cannot count hugetlb pages.
+    pub fn set_last_counters(&mut self, counters: Counters) {
+        let hugetlb = self.now.hugetlb;
+        self.set_counters(Counters { anonymous: counters.anonymous + hugetlb, hugetlb, ..counters });
+    }
+
     pub fn has_begun(&self) -> bool {
         self.start.is_some()
     }

@@ -399,7 +399,7 @@ impl Process {
 
     pub fn end(mut self, time: Time, ending: Ending, counters: Option<Counters>) -> ProcessSnapshot {
         if let Some(counters) = counters {
-            self.books.set_counters(counters);
+            self.books.set_last_counters(counters);
         }
         ProcessSnapshot { ended: Some(ending), ..self.snapshot(time, true) }
     }

@@ -157,6 +157,8 @@ pub struct Counters {
     pub peak: u64,
     /// The part of `anonymous` that was given up with `MADV_FREE`.
     pub lazily_freed: u64,
+    /// The part of `anonymous` that is from the pool of hugetlbfs. The kernel's RSS leaves it out.
+    pub hugetlb: u64,
 }
 
 impl Counters {
