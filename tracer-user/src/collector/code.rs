@@ -1,5 +1,6 @@
 //! Keeps track of the code that one process has mapped.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub struct Code {
     pub trampoline: Option<Address>,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
+    uses_shadow_stack: OnceCell<bool>,
 }
 
 /// Whose code a stack runs through.
@@ -69,6 +71,7 @@ impl Code {
             trampoline: None,
             loader: None,
             last_miss: None,
+            uses_shadow_stack: OnceCell::new(),
         }
     }
 
@@ -79,6 +82,13 @@ impl Code {
     /// Records can be handled after their process has ended, and another has been given its pid.
     pub fn process(&self) -> Option<Process> {
         Process::find(self.pid).filter(|process| process.existed_at(Duration::from_nanos(self.seen_ns)))
+    }
+
+    /// It is settled as the program starts.
+    pub fn uses_shadow_stack(&self) -> bool {
+        *self
+            .uses_shadow_stack
+            .get_or_init(|| self.process().is_some_and(|process| process.uses_shadow_stack()))
     }
 
     /// A return probe crashes a thread that changes its stack before it returns. An allocator that is not a known one

@@ -30,7 +30,9 @@ struct Probed {
 fn danger(code: &Code, governor: &Governor) -> Option<String> {
     let has_filter = || code.process().is_some_and(|process| process.has_seccomp_filter());
     let go = code.has_go.then_some("it is a Go program, which return probes can crash");
-    go.or_else(|| return_probes().danger(has_filter, !governor.has_budget())).map(Into::into)
+    // Only a CPU that has the feature could show whether a kernel's probes keep that stack in step.
+    let shadow = || code.uses_shadow_stack().then_some("it uses a shadow stack, which probes can crash");
+    go.or_else(shadow).or_else(|| return_probes().danger(has_filter, !governor.has_budget())).map(Into::into)
 }
 
 impl Heap {

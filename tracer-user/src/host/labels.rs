@@ -3,8 +3,7 @@
 //! Of its environment only the variables named here are kept, and only if they look like ids.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::sync::Mutex;
 
 use super::Process;
@@ -24,7 +23,6 @@ const VARIABLES: [(&str, &[&str]); 6] = [
     ),
     ("pod_name", &["HOSTNAME"]),
 ];
-const MAX_ENVIRONMENT_BYTES: u64 = 1 << 20;
 const MAX_VALUE_BYTES: usize = 128;
 const CONTAINER_PREFIXES: [&str; 5] = ["docker-", "cri-containerd-", "crio-", "libpod-", "nerdctl-"];
 
@@ -39,10 +37,7 @@ pub fn cgroups(process: Process) -> Vec<String> {
 
 pub fn of(process: Process) -> Labels {
     let mut labels = from_cgroups(&cgroups(process));
-    let mut environment = Vec::new();
-    let _ = File::open(process.path("environ"))
-        .map(|file| file.take(MAX_ENVIRONMENT_BYTES).read_to_end(&mut environment));
-    add_variables(&mut labels, &environment);
+    add_variables(&mut labels, &process.environment());
     labels.extend(process.uid().map(|uid| ("user".into(), user_name(uid))));
     labels
 }

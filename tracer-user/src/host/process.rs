@@ -17,6 +17,8 @@ use crate::ledger::Counters;
 /// The unit of the times in `stat`.
 const TICK: Duration = Duration::from_millis(10);
 
+const MAX_ENVIRONMENT_BYTES: u64 = 1 << 20;
+
 /// A process, reached through a thread that is alive: a main thread that has ended shows no memory.
 #[derive(Clone, Copy)]
 pub struct Process {
@@ -218,6 +220,22 @@ impl Process {
         self.thread_ids().into_iter().flat_map(status).any(|status| status.number("Seccomp") > Some(0))
     }
 
+    /// As it was given at the exec. It is the user's data, and never reaches a file or a log.
+    pub fn environment(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let _ = File::open(self.path("environ"))
+            .map(|file| file.take(MAX_ENVIRONMENT_BYTES).read_to_end(&mut bytes));
+        bytes
+    }
+
+    /// Whether it has the CPU's shadow stack on, or its loader is about to turn that on.
+    pub fn uses_shadow_stack(&self) -> bool {
+        let status = self.status();
+        let features = status.as_ref().ok().and_then(|status| status.text("x86_Thread_features"));
+        features
+            .is_some_and(|features| features.contains("shstk") || asks_for_shadow_stack(&self.environment()))
+    }
+
     /// The very file that is mapped at exactly `span`, even if it has been deleted or is in another mount namespace.
     pub fn mapped_file(&self, span: &Span, inode: u64) -> Option<File> {
         with_inode(root::open_regular(&root::locate(&self.mapping_link(span)).ok()?), inode)
@@ -226,6 +244,13 @@ impl Process {
     pub fn mapping_link(&self, span: &Span) -> PathBuf {
         self.path(&format!("map_files/{:x}-{:x}", span.start.0, span.end.0))
     }
+}
+
+/// glibc turns it on only by this tunable.
+fn asks_for_shadow_stack(environment: &[u8]) -> bool {
+    let mut tunables =
+        environment.split(|byte| *byte == 0).filter_map(|entry| entry.strip_prefix(b"GLIBC_TUNABLES="));
+    tunables.any(|text| text.split(|byte| b"=,:".contains(byte)).any(|word| word == b"SHSTK"))
 }
 
 /// `inode` is from a probe or from `maps`. Devices are not compared: overlayfs and btrfs show different ones in
@@ -249,4 +274,17 @@ pub fn check_is_64_bit(mut program: File) -> Result<()> {
         "it is a 32-bit program, and leakbpf traces only 64-bit ones; use a 64-bit build of it"
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_tunable_that_turns_the_shadow_stack_on_asks_for_it() {
+        assert!(asks_for_shadow_stack(
+            b"A=1\0GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX,SHSTK:glibc.malloc.arena_max=2\0"
+        ));
+        assert!(!asks_for_shadow_stack(b"GLIBC_TUNABLES=glibc.cpu.hwcaps=-SHSTK\0OTHER=SHSTK\0"));
+    }
 }
