@@ -83,7 +83,8 @@ SITE void shm_files(size_t tick) {
     if (tick % 8 != 0) return;
     char path[200];
     snprintf(path, sizeof path, "%s/%d-%zu", getenv("SHM_DIR"), getpid(), tick);
-    int file = open(path, O_RDWR | O_CREAT, 0600);
+    const uint64_t how[] = {O_RDWR | O_CREAT, 0600, 0};
+    int file = tick % 24 == 0 ? syscall(SYS_openat2, AT_FDCWD, path, how, sizeof how) : open(path, how[0], how[1]);
     CHECK(file >= 0 && ftruncate(file, 256 * KIB) == 0);
     CHECK(munmap(filled(mmap(NULL, 256 * KIB, PROT_WRITE, MAP_SHARED, file, 0), 256 * KIB), 256 * KIB) == 0);
     close(file);

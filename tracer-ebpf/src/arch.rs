@@ -112,6 +112,7 @@ pub mod syscall {
     pub const MEMFD_CREATE: u64 = 319;
     pub const EXECVEAT: u64 = 322;
     pub const MLOCK2: u64 = 325;
+    pub const OPENAT2: u64 = 437;
 
     // Advice that makes pages resident without faults.
     pub const MADV_POPULATE_READ: u32 = 22;

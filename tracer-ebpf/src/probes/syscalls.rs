@@ -68,7 +68,7 @@ fn syscall_exit(context: BtfTracePointContext) {
     budget::count_syscall();
     // SAFETY: the verifier knows the argument's type, and checks the read against it.
     let number = unsafe { &*context.arg::<*const Registers>(0) }.syscall_number();
-    let opens = matches!(number, OPEN | OPENAT | CREAT | MEMFD_CREATE);
+    let opens = matches!(number, OPEN | OPENAT | OPENAT2 | CREAT | MEMFD_CREATE);
     if !opens
         && !matches!(number, MMAP | MUNMAP | MREMAP | BRK | MADVISE | MLOCK | MLOCK2 | SHMGET | SHMAT | SHMDT)
     {
@@ -127,6 +127,8 @@ fn may_create(registers: &Registers) -> bool {
     match registers.syscall_number() {
         OPEN => second & O_CREAT_OR_TMPFILE != 0,
         OPENAT => third & O_CREAT_OR_TMPFILE != 0,
+        // Its `struct open_how` starts with the flags.
+        OPENAT2 => kernel::read_user_word(third) & O_CREAT_OR_TMPFILE != 0,
         _ => true,
     }
 }

@@ -124,7 +124,7 @@ pub fn translate(
             }
         }
         SHMDT => apply(Change::Detached { address: Address(first) }),
-        OPEN | OPENAT | CREAT | MEMFD_CREATE => {
+        OPEN | OPENAT | OPENAT2 | CREAT | MEMFD_CREATE => {
             if let Some(NamedFile { path, inode, .. }) = file {
                 tracked.census.files.add(
                     inode,
