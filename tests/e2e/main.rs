@@ -14,6 +14,7 @@ mod exact_bytes;
 mod filters;
 mod install;
 mod lifecycle;
+mod marking;
 mod names;
 mod outputs;
 mod peers;

@@ -3,8 +3,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::classes::{Class, Loader, Shape, loaders, readable};
 use super::vm::Vm;
 use crate::host::Peek;
 use crate::ids::{Address, PAGE_SIZE, Span, length};
@@ -12,8 +13,6 @@ use crate::runtimes::marking::{Heap, Marks, Wrappers, stack_words};
 
 const MAX_THREADS: u64 = 1 << 16;
 const MAX_STACK_BYTES: u64 = 8 << 20;
-const MAX_ANCESTORS: usize = 32;
-const MAX_FIELD_RUNS: u64 = 1024;
 
 /// How a reference of 32 bits becomes an address.
 #[derive(Clone, Copy)]
@@ -38,6 +37,9 @@ struct JavaHeap {
     span: Span,
     has_narrow_references: bool,
     has_narrow_classes: bool,
+    /// The class loaders of the first marking. They count as alive, so that their classes are named as holders before
+    /// anything else; one that is dead adds a constant.
+    first_loaders: Option<FxHashSet<u64>>,
 }
 
 /// `None` under a collector that moves objects while the program runs.
@@ -47,26 +49,13 @@ pub fn open(vm: &Arc<Vm>, memory: &mut Peek, span: Span) -> Option<Box<dyn Heap>
     (!is_on("UseZGC") && !is_on("UseShenandoahGC")).then_some(())?;
     let (has_narrow_references, has_narrow_classes) =
         (is_on("UseCompressedOops"), is_on("UseCompressedClassPointers"));
-    Some(Box::new(JavaHeap { vm: Arc::clone(vm), span, has_narrow_references, has_narrow_classes }))
-}
-
-enum Shape {
-    /// Runs of references by their offset and count, and whether it stands guard over another object's death.
-    Instance {
-        bytes: u64,
-        runs: Vec<(u64, u64)>,
-        is_cleaner: bool,
-    },
-    Array {
-        header: u64,
-        element_shift: u64,
-        has_references: bool,
-    },
-}
-
-struct Class {
-    name: String,
-    shape: Shape,
+    Some(Box::new(JavaHeap {
+        vm: Arc::clone(vm),
+        span,
+        has_narrow_references,
+        has_narrow_classes,
+        first_loaders: None,
+    }))
 }
 
 struct Marker<'a> {
@@ -91,6 +80,11 @@ impl Heap for JavaHeap {
     fn mark(&mut self, memory: &mut Peek, marks: &mut Marks) -> Option<()> {
         let vm = &*self.vm;
         let collections = vm.collections(memory)?;
+        let loaders = loaders(vm, memory, marks)?;
+        let first =
+            self.first_loaders.get_or_insert_with(|| loaders.iter().map(|found| found.address).collect());
+        let (mut alive, mut doubtful): (Vec<_>, Vec<_>) =
+            loaders.into_iter().partition(|found| found.object.is_none() || first.contains(&found.address));
         let mut narrow =
             |is_on: bool, owner| if is_on { Narrow::read(vm, memory, owner).map(Some) } else { Some(None) };
         let mut marker = Marker {
@@ -103,10 +97,18 @@ impl Heap for JavaHeap {
             objects: 0,
             failures: 0,
         };
-        marker.static_fields(memory, marks)?;
+        marker.static_fields(memory, marks, &alive)?;
         marker.global_references(memory, marks);
         marker.follow(memory, marks, |_| "JNI global references".into())?;
         marker.threads(memory, marks);
+        // A loader stays listed until a collection unloads it, and its classes keep nothing alive if it is dead.
+        loop {
+            (alive, doubtful) = doubtful.into_iter().partition(|loader| marker.is_in_use(marks, loader));
+            if alive.is_empty() {
+                break;
+            }
+            marker.static_fields(memory, marks, &alive)?;
+        }
         marks.step()?;
 
         for (class, bytes) in marker.classes.values().flatten().filter(|(_, bytes)| *bytes > 0) {
@@ -121,19 +123,6 @@ impl Heap for JavaHeap {
         marks.wrappers = is_undisturbed.then_some(wrappers);
         (marker.objects > 0 && marker.failures <= marker.objects / 1000).then_some(())
     }
-}
-
-/// `[B` is `byte[]`.
-fn readable(class: &str) -> String {
-    const PRIMITIVES: [&str; 8] =
-        ["Bbyte", "Cchar", "Ddouble", "Ffloat", "Iint", "Jlong", "Sshort", "Zboolean"];
-    let element = class.trim_start_matches('[');
-    let name = match element.strip_prefix('L').and_then(|name| name.strip_suffix(';')) {
-        _ if element == class => class,
-        Some(name) => name,
-        None => PRIMITIVES.iter().find_map(|row| row.strip_prefix(element)).unwrap_or(element),
-    };
-    format!("{name}{}", "[]".repeat(class.len() - element.len()))
 }
 
 impl Marker<'_> {
@@ -190,6 +179,11 @@ impl Marker<'_> {
         // Objects that the VM maps from its archive may not have been touched yet.
         let class = Rc::clone(&memory.metadata(|memory| self.class_of(memory, object))?.0);
         let (bytes, count) = match class.shape {
+            Shape::Instance { bytes, .. } if class.has_frames => {
+                // Its first field is the number of words. It fills the gap after a short header, or else follows a pointer.
+                let count = memory.int(object, if header_bytes == 12 { 12 } else { 24 })?;
+                (bytes + count * 8, count)
+            }
             Shape::Instance { bytes, .. } => (bytes, 0),
             Shape::Array { header, element_shift, .. } => {
                 let count = memory.int(object, header_bytes)?;
@@ -205,7 +199,11 @@ impl Marker<'_> {
         self.class_of(memory, object)?.1 += bytes;
         marks.bytes += bytes;
         match &class.shape {
-            Shape::Instance { runs, is_cleaner, .. } => {
+            Shape::Instance { bytes, runs, is_cleaner } => {
+                for word in stack_words(memory, object + bytes, count * 8).into_iter().take(count as usize) {
+                    marks.step()?;
+                    self.meanings(word).for_each(|address| _ = self.guess(memory, marks, address));
+                }
                 if *is_cleaner {
                     self.guarded.extend(self.reference(
                         memory,
@@ -223,22 +221,16 @@ impl Marker<'_> {
         }
     }
 
-    fn static_fields(&mut self, memory: &mut Peek, marks: &mut Marks) -> Option<()> {
+    fn is_in_use(&self, marks: &Marks, loader: &Loader) -> bool {
+        let has_objects = |class| self.classes.get(class).into_iter().flatten().any(|(_, bytes)| *bytes > 0);
+        loader.object.is_some_and(|object| marks.is_marked(object)) || loader.classes.iter().any(has_objects)
+    }
+
+    fn static_fields(&mut self, memory: &mut Peek, marks: &mut Marks, loaders: &[Loader]) -> Option<()> {
         let vm = &*self.heap.vm;
         let count_at = vm.int(memory, 0, "java_lang_Class::_static_oop_field_count_offset")?;
-        let (mut loader, mut classes) = (vm.pointer(memory, 0, "ClassLoaderDataGraph::_head"), Vec::new());
-        while let Some(current) = loader {
-            let mut class = vm.pointer(memory, current, "ClassLoaderData::_klasses");
-            while let Some(current) = class {
-                marks.step()?;
-                classes.push(current);
-                class = memory.metadata(|memory| vm.pointer(memory, current, "Klass::_next_link"));
-            }
-            marks.step()?;
-            loader = vm.pointer(memory, current, "ClassLoaderData::_next");
-        }
         // The newest come first, and so the program's classes get what the platform's also lead to.
-        for class in classes {
+        for &class in loaders.iter().flat_map(|loader| &loader.classes) {
             let statics = memory.metadata(|memory| {
                 let handle = vm.pointer(memory, class, "Klass::_java_mirror")?;
                 let mirror = memory.pointer(handle, 0)?;
@@ -294,10 +286,7 @@ impl Marker<'_> {
             // The outermost frames come first, as they have the longest-lived variables.
             for word in stack_words(memory, base - used, used).into_iter().rev().chain(object) {
                 marks.step()?;
-                let halves = self
-                    .references
-                    .map(|narrow| [word >> 32, word & 0xffff_ffff].map(|half| narrow.widen(half)));
-                for word in halves.into_iter().flatten().chain([word]) {
+                for word in self.meanings(word) {
                     if let Some(class) = self.guess(memory, marks, word) {
                         self.follow(memory, marks, |_| {
                             format!("a local variable of type {}", readable(&class.name))
@@ -307,6 +296,13 @@ impl Marker<'_> {
             }
         }
         Some(())
+    }
+
+    /// The addresses that a word of a stack can stand for.
+    fn meanings(&self, word: u64) -> impl Iterator<Item = u64> + use<> {
+        let halves =
+            self.references.map(|narrow| [word >> 32, word & 0xffff_ffff].map(|half| narrow.widen(half)));
+        halves.into_iter().flatten().chain([word])
     }
 
     fn guess(&mut self, memory: &mut Peek, marks: &mut Marks, word: u64) -> Option<Rc<Class>> {
@@ -332,40 +328,5 @@ impl Marker<'_> {
             wrappers.values().fold((0, 0), |sum, counts| (sum.0 + counts.live, sum.1 + counts.dead));
         marks.bytes -= (bytes as f64 * dead as f64 / (live + dead).max(1) as f64) as u64;
         Some(wrappers)
-    }
-}
-
-impl Class {
-    fn read(vm: &Vm, memory: &mut Peek, class: u64) -> Option<Self> {
-        class.is_multiple_of(8).then_some(())?;
-        let (name, layout) = (vm.class_name(memory, class)?, vm.int(memory, class, "Klass::_layout_helper")?);
-        (name.starts_with('[') == (layout >> 31 != 0)).then_some(())?;
-        if layout >> 31 != 0 {
-            let shape = Shape::Array {
-                header: layout >> 16 & 0xff,
-                element_shift: layout & 3,
-                has_references: layout >> 30 == 2,
-            };
-            return Some(Self { name, shape });
-        }
-        // The runs follow the class's two tables of methods. A weak reference's own target is not among them.
-        let tables = vm.int(memory, class, "Klass::_vtable_len")?
-            + vm.int(memory, class, "InstanceKlass::_itable_len")?;
-        let runs_at = class.checked_add(vm.get("InstanceKlass")?)?.checked_add(tables * 8)?;
-        let runs = (0..vm.int(memory, class, "InstanceKlass::_nonstatic_oop_map_size")?.min(MAX_FIELD_RUNS))
-            .map(|index| Some((memory.int(runs_at, index * 8)?, memory.short(runs_at, index * 8 + 4)?)))
-            .collect::<Option<_>>()?;
-        let is_reference = memory.byte(class, vm.get("InstanceKlass::_reference_type")?)? != 0;
-        let mut ancestor = Some(class).filter(|_| is_reference);
-        let is_cleaner = (0..MAX_ANCESTORS)
-            .map_while(|_| {
-                let name = vm.class_name(memory, ancestor?);
-                ancestor = vm.pointer(memory, ancestor?, "Klass::_super");
-                name
-            })
-            .any(|name| {
-                ["java.lang.ref.PhantomReference", "java.lang.ref.FinalReference"].contains(&name.as_str())
-            });
-        Some(Self { name, shape: Shape::Instance { bytes: layout & !7, runs, is_cleaner } })
     }
 }

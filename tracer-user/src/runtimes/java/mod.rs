@@ -1,5 +1,6 @@
 //! HotSpot, through the tables that it exports for its own debugger. It needs no flag and no agent.
 
+mod classes;
 mod code_cache;
 mod heap;
 mod methods;

@@ -71,7 +71,9 @@ impl Vm {
                 .map_while(|entry| Some((text(memory, entry, constant_name)?, memory.int(entry, value)?))),
         );
         let version = memory.int(*numbers.get("Abstract_VM_Version::_vm_major_version")?, 0)?;
-        (version != 0).then_some(Self { version, numbers })
+        // Up to Java 8 that is HotSpot's own number, such as 25.
+        let is_older = !numbers.contains_key("Abstract_VM_Version::_vm_security_version");
+        (version != 0).then_some(Self { version: if is_older { 8 } else { version }, numbers })
     }
 
     /// It has every name that these sources quote: the statics at some address, and the rest at some offset.
@@ -80,6 +82,7 @@ impl Vm {
         let sources = [
             include_str!("vm.rs"),
             include_str!("heap.rs"),
+            include_str!("classes.rs"),
             include_str!("methods.rs"),
             include_str!("code_cache.rs"),
         ];
@@ -107,8 +110,7 @@ impl Vm {
 
     pub fn symbol(&self, memory: &mut Peek, symbol: u64) -> Option<String> {
         let length = self.short(memory, symbol, "Symbol::_length")?;
-        let text =
-            String::from_utf8(memory.bytes(symbol.checked_add(self.get("Symbol::_body")?)?, length)?).ok()?;
+        let text = decode(&memory.bytes(symbol.checked_add(self.get("Symbol::_body")?)?, length)?)?;
         (!text.is_empty() && !text.contains(char::is_control)).then_some(text)
     }
 
@@ -157,5 +159,37 @@ impl Vm {
             entry += self.int(memory, entry, "PerfDataEntry::entry_length")?;
         }
         None
+    }
+}
+
+/// The VM's UTF-8 has each half of a surrogate pair as a character of its own.
+fn decode(mut bytes: &[u8]) -> Option<String> {
+    let mut units = Vec::new();
+    while let Some(&first) = bytes.first() {
+        let (length, mask) = match first.leading_ones() {
+            0 => (1, 0x7f),
+            2 => (2, 0x1f),
+            3 => (3, 0x0f),
+            _ => return None,
+        };
+        let (sequence, rest) = bytes.split_at_checked(length)?;
+        let append = |unit: u16, byte: &u8| (byte >> 6 == 2).then_some(unit << 6 | u16::from(byte & 0x3f));
+        units.push(sequence[1..].iter().try_fold(u16::from(first & mask), append)?);
+        bytes = rest;
+    }
+    String::from_utf16(&units).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_beyond_the_first_plane_is_read_and_noise_is_not() {
+        assert_eq!(
+            decode(b"a\xc3\xb6\xe8\xa1\xa8\xed\xa0\xb5\xed\xb0\x80").as_deref(),
+            Some("a\u{f6}\u{8868}\u{1d400}")
+        );
+        assert_eq!([&b"\xed\xa0\xb5"[..], b"\xc3a", b"\x80", b"\xe8\xa1"].map(decode), [const { None }; 4]);
     }
 }

@@ -165,7 +165,11 @@ impl Marker<'_> {
                     _ if flags & HAVE_REFERENCES != 0 => &found.layout,
                     _ => &Layout::default(),
                 };
-                40 + shared_elements(memory, marks, data, count, stride, layout)?
+                // A vector also owns the room that it has reserved, or has been cut back from.
+                let is_vector = flags >> 2 & 0x1ff == 1;
+                let room = if is_vector { memory.word(object, 32)?.saturating_sub(count) } else { 0 };
+                let spare = room.checked_mul(stride).filter(|bytes| *bytes < MAX_OBJECT_BYTES)?;
+                40 + spare + shared_elements(memory, marks, data, count, stride, layout)?
             }
         };
         let bytes = (bytes + 8).next_multiple_of(16);
