@@ -78,6 +78,22 @@ fn python(version: &str) {
     check_python(&mut Command::new(program));
 }
 
+#[test]
+fn a_subinterpreter_has_its_own_frames() {
+    let Some(program) = runtime("python-3.14/bin/python") else { return };
+    let report = trace(
+        Command::new(program).arg(sources().join("backtraces/subinterpreter.py")),
+        &["--mode", "exact"],
+    );
+    let site =
+        report.process().sites.iter().find(|site| (70_020..70_100).contains(&site.retained_bytes)).unwrap();
+    let frame = site.stack.iter().find(|frame| is_in(frame, "python")).unwrap();
+    assert_eq!(
+        (&*frame.function, frame.line),
+        ("inside", Some(line_of("backtraces/subinterpreter.py", "inside")))
+    );
+}
+
 fn hotspot(version: u32, options: &[&str]) {
     let Some((mut command, _classes)) = java(version, "backtraces/Frames.java", options) else { return };
     let report = check(&mut command, "java", 6);

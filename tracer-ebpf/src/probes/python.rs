@@ -61,11 +61,13 @@ extern "C" fn find_python_frame(slot: u32) -> u32 {
     // glibc and musl use the thread pointer as `pthread_self`.
     let own_id: u64 = field!(kernel::current_task(), task_thread_pointer);
     let Some(scratch) = scratch::slot(slot) else { return 0 };
-    if is_running(scratch, own_id) {
+    let newest = read_user_word(scratch.runtimes.python.interpreters);
+    // A thread that enters a subinterpreter keeps its first state, with its frames, and gets a second.
+    if follow(newest, scratch.runtimes.python.interpreter_next) == 0 && is_running(scratch, own_id) {
         return FOUND;
     }
     scratch.python.thread = 0;
-    scratch.python.interpreter = read_user_word(scratch.runtimes.python.interpreters);
+    scratch.python.interpreter = newest;
     for _ in 0..MAX_STATES {
         match try_python_thread(slot, own_id) {
             1 => {}
