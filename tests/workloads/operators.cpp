@@ -9,13 +9,16 @@ OPTIONAL void *mallocx(size_t, int), *rallocx(void *, size_t, int);
 void dallocx(void *, int) OPTIONAL, sdallocx(void *, size_t, int) OPTIONAL;
 OPTIONAL void *tc_malloc(size_t), *tc_new(size_t);
 void tc_free_sized(void *, size_t) OPTIONAL, tc_delete(void *) OPTIONAL;
-OPTIONAL void *mi_zalloc(size_t), *mi_realloc_aligned(void *, size_t, size_t);
+OPTIONAL void *mi_zalloc(size_t), *mi_new_n(size_t, size_t), *mi_realloc_aligned(void *, size_t, size_t);
 void mi_free_size(void *, size_t) OPTIONAL, mi_free(void *) OPTIONAL;
 
 static const std::align_val_t ALIGNED{128};
 
 SITE void by_new() { keep(operator new(101)); }
-SITE void by_array_new() { keep(operator new[](102)); }
+SITE void by_array_new() {
+    static int turn;
+    keep(mi_new_n && turn++ % 2 == 0 ? mi_new_n(6, 17) : operator new[](102));
+}
 SITE void by_nothrow_new() { keep(operator new(103, std::nothrow)); }
 SITE void by_aligned_new() { keep(operator new(256, ALIGNED)); }
 SITE void by_large_new() { keep(operator new(3 * MIB)); }

@@ -25,6 +25,8 @@ pub enum Signature {
     Strndup,
     /// Like `Malloc`, but an exception may pass through it, so it must not get a return probe.
     New,
+    /// The same, with the arguments of `Calloc`.
+    NewArray,
 }
 
 /// A prefix is in use if `malloc` and `free` are defined with it.
@@ -52,11 +54,12 @@ const COMMON: [(&str, Signature); 17] = [
 ];
 
 /// What an allocator with a given prefix has besides. A final `*` stands for any ending.
-const OWN: [(&str, Signature, &[&str]); 11] = [
+const OWN: [(&str, Signature, &[&str]); 12] = [
     ("tc_", New, &["tc_new*"]),
     ("tc_", Free, &["tc_delete*"]),
     ("tc_", Malloc, &["tc_malloc_skip_new_handler"]),
     ("mi_", New, &["mi_new", "mi_new_aligned", "mi_new_nothrow", "mi_new_aligned_nothrow"]),
+    ("mi_", NewArray, &["mi_new_n"]),
     ("mi_", Free, &["mi_free_size", "mi_free_aligned", "mi_free_size_aligned"]),
     (
         "mi_",
@@ -122,14 +125,14 @@ impl Signature {
     fn needs(self) -> Needs {
         let arguments = match self {
             NewReturn | Free | Malloc | Strdup | New => 1,
-            Realloc | Calloc | Memalign | Strndup => 2,
+            Realloc | Calloc | Memalign | Strndup | NewArray => 2,
             ReallocArray | PosixMemalign => 3,
         };
         Needs { arguments, ignores_null: self == Free }
     }
 
     pub fn has_return_probe(self) -> bool {
-        !matches!(self, NewReturn | Free | New)
+        !matches!(self, NewReturn | Free | New | NewArray)
     }
 }
 
@@ -207,7 +210,7 @@ impl Allocator {
         let is_emulated = prologue::starts_emulated(&function.code[offset as usize..]);
         let probe_at = FileOffset(function.offset.0 + offset);
         self.entry_points.push(EntryPoint { signature, probe_at, rank, is_emulated });
-        for part in parts.iter().filter(|_| signature == New) {
+        for part in parts.iter().filter(|_| matches!(signature, New | NewArray)) {
             let returns = flow::exits(module.contents(part).unwrap_or_default(), part.start).returns;
             let point = |probe_at| EntryPoint { signature: NewReturn, probe_at, rank, is_emulated: false };
             self.entry_points.extend(returns.into_iter().filter_map(|at| module.file_offset(at)).map(point));

@@ -109,8 +109,21 @@ fn string_size(text: u64) -> u64 {
 #[uprobe]
 fn enter_new(context: ProbeContext) {
     let registers = registers(context.regs);
+    enter_throwing(registers, registers.arguments()[0]);
+}
+
+/// `mi_new_n(count, size)`
+#[uprobe]
+fn enter_new_array(context: ProbeContext) {
+    let registers = registers(context.regs);
+    let [count, size, _] = registers.arguments();
+    enter_throwing(registers, product(count, size));
+}
+
+#[inline(always)]
+fn enter_throwing(registers: &Registers, size: u64) {
     let Some(traced) = Traced::current() else { return };
-    let (sp, [size, ..]) = (registers.stack_pointer(), registers.arguments());
+    let sp = registers.stack_pointer();
     let (is_open, call) = (budget::heap_hit(traced.target), &traced.thread.call);
     // A call of this kind from the same depth has thrown, or has jumped here with the same size.
     let is_replaced = sp == call.sp && call.return_address != 0;

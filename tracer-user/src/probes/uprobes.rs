@@ -15,7 +15,7 @@ use crate::allocator::{EntryPoint, Signature};
 use crate::host::Process;
 
 const RETURN_PROGRAM: &str = "leave_allocator";
-const ENTRY_PROGRAMS: [(Signature, &str); 11] = [
+const ENTRY_PROGRAMS: [(Signature, &str); 12] = [
     (Signature::NewReturn, "leave_new"),
     (Signature::Free, "enter_free"),
     (Signature::Realloc, "enter_realloc"),
@@ -27,6 +27,7 @@ const ENTRY_PROGRAMS: [(Signature, &str); 11] = [
     (Signature::Strdup, "enter_strdup"),
     (Signature::Strndup, "enter_strndup"),
     (Signature::New, "enter_new"),
+    (Signature::NewArray, "enter_new_array"),
 ];
 
 pub struct Uprobes {

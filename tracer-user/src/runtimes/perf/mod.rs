@@ -100,6 +100,18 @@ fn parse_map(bytes: &[u8]) -> (Vec<Function>, usize) {
     (String::from_utf8_lossy(&bytes[..whole]).lines().filter_map(function).collect(), whole)
 }
 
+/// Parts a name from its place. That of an accessor has two words, as in `get size`.
+fn split_name(text: &str) -> Option<(&str, &str)> {
+    let (name, place) = text.split_once(' ')?;
+    match place
+        .split_once(' ')
+        .filter(|(word, _)| ["get", "set"].contains(&name) && !word.contains(['/', ':']))
+    {
+        Some((word, place)) => Some((&text[..name.len() + 1 + word.len()], place)),
+        None => Some((name, place)),
+    }
+}
+
 impl Function {
     /// V8 writes `JS:*name file:line:column`, with a sign for the tier. That line is where the function starts.
     fn frame(&self, pc: u64) -> Frame {
@@ -108,7 +120,7 @@ impl Function {
             .split_once(':')
             .filter(|(sort, _)| ["JS", "LazyCompile", "Function", "Script", "Eval"].contains(sort));
         let (name, file) = match script
-            .and_then(|(_, rest)| rest.trim_start_matches(['*', '~', '^', '+', '\'']).split_once(' '))
+            .and_then(|(_, rest)| split_name(rest.trim_start_matches(['*', '~', '^', '+', '\''])))
         {
             Some((name, place)) => {
                 (if name.is_empty() { "(anonymous)" } else { name }, place.rsplitn(3, ':').last())
@@ -226,6 +238,12 @@ mod tests {
             std::iter::from_fn(|| log.news()).map(|functions| functions.len()).collect::<Vec<_>>(),
             [0, 0]
         );
+    }
+
+    #[test]
+    fn an_accessor_is_told_from_a_function_called_get() {
+        assert_eq!(split_name("get size /app/a.js:3:5"), Some(("get size", "/app/a.js:3:5")));
+        assert_eq!(split_name("get /my app/a.js:3:5"), Some(("get", "/my app/a.js:3:5")));
     }
 
     #[test]
