@@ -14,7 +14,7 @@ mod suppressions;
 #[cfg(test)]
 pub mod tests;
 mod timeline;
-mod trend;
+pub(crate) mod trend;
 mod verdict;
 
 use std::collections::BTreeMap;

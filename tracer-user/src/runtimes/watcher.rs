@@ -12,9 +12,11 @@ use crate::ledger::{Growth, PageSet, Reachable, WrapperCounts};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(400);
 /// How many times its own length a marking is followed by rest. A trend needs its first points soon.
-const EARLY_REST: u32 = 5;
-const REST: u32 = 30;
-const EARLY_READINGS: u32 = 8;
+const EARLY_REST: f64 = 5.0;
+const REST: f64 = 30.0;
+const EARLY_READINGS: i32 = 6;
+/// Rests lengthen gradually. Growth across one gap that is far longer than the others would look like a single jump.
+const LENGTHENING: f64 = 1.3;
 const CACHED_PAGES: usize = 2048;
 const NAMES_TOLD: usize = 3;
 
@@ -38,7 +40,7 @@ struct Watched {
     memory: Memory,
     slot: Weak<Slot>,
     due: Instant,
-    attempts: u32,
+    attempts: i32,
     reachable: Reachable,
     /// By type, and by holder.
     first_bytes: Option<[FxHashMap<String, u64>; 2]>,
@@ -99,7 +101,7 @@ impl Watched {
         self.attempts += 1;
         // A heap that is too large now will be so for a long while.
         self.due = Instant::now() + if is_cut { Duration::from_secs(3600) } else { SHORTEST_PAUSE };
-        cost * if self.attempts < EARLY_READINGS { EARLY_REST } else { REST }
+        cost.mul_f64(rest(self.attempts))
     }
 
     fn absorb(&mut self, marks: Marks) {
@@ -143,6 +145,10 @@ impl Watched {
     }
 }
 
+fn rest(attempts: i32) -> f64 {
+    (EARLY_REST * LENGTHENING.powi(attempts - EARLY_READINGS)).clamp(EARLY_REST, REST)
+}
+
 fn growth(first: &FxHashMap<String, u64>, now: &FxHashMap<String, u64>) -> Vec<Growth> {
     let grown =
         now.iter().map(|(name, bytes)| (bytes.saturating_sub(first.get(name).copied().unwrap_or(0)), name));
@@ -153,4 +159,21 @@ fn growth(first: &FxHashMap<String, u64>, now: &FxHashMap<String, u64>) -> Vec<G
         .take(NAMES_TOLD)
         .map(|(growth_bytes, name)| Growth { name: name.clone(), growth_bytes })
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::trend;
+
+    #[test]
+    fn steady_growth_shows_as_such_however_many_markings_there_have_been() {
+        let (mut time, mut points) = (0.0, Vec::new());
+        for attempts in 1..40 {
+            points.push((time, time * 1e6));
+            time += 0.15 * (1.0 + rest(attempts));
+            assert!(trend::is_too_short(&points) || trend::classify(&points, 1e5).is_growing(), "{attempts}");
+        }
+        assert_eq!(rest(i32::MAX), REST);
+    }
 }
