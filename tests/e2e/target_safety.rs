@@ -105,6 +105,34 @@ fn forked_children_do_not_keep_the_breakpoints() {
 }
 
 #[test]
+fn ctrl_z_takes_the_heap_probes_off_until_the_tracer_is_continued() {
+    let (mut busy, mut idle) = (awkward("until_told"), awkward("bad_alloc"));
+    busy.go();
+    busy.read_until("working");
+    let tracer = Tracer::attach(&[&busy, &idle], &["--max-overhead", "100%"]);
+    tracer.signal(Signal::SIGTSTP);
+    eventually(|| {
+        let status = fs::read_to_string(format!("/proc/{}/status", tracer.pid())).unwrap();
+        if status.contains("(stopped)") { Ok(()) } else { Err(status) }
+    });
+    // It checks that its allocator has no breakpoints.
+    busy.go();
+    assert_eq!(busy.read_until("done"), ["sum 20"]);
+    busy.finish();
+
+    let without_probes = kernel_objects(tracer.pid()).len();
+    tracer.signal(Signal::SIGCONT);
+    eventually(|| {
+        if kernel_objects(tracer.pid()).len() > without_probes { Ok(()) } else { Err("no probes".into()) }
+    });
+    idle.go();
+    idle.read_until("done");
+    let report = tracer.stop();
+    let process = report.processes.iter().find(|process| process.pid == idle.pid()).unwrap();
+    assert!(process.sites_through("afterwards").any(|site| site.kind == "heap"), "{process:?}");
+}
+
+#[test]
 fn a_reused_pid_gets_no_probes() {
     let report = Scene::play("reused_pid", &[Workload::ReusedPid], &[]).report("report.json");
     assert_eq!(

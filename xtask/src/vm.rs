@@ -50,7 +50,8 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 }
 
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 26] = [
+const HOST_ONLY: [&str; 27] = [
+    "ctrl_z",
     "marking::",
     "a_musl_command",
     "every_format_weight",

@@ -124,6 +124,16 @@ impl Collector {
         }
     }
 
+    /// Takes off the heap probes that have a budget, as nobody could when they had spent it.
+    pub(super) fn stand_down(&mut self) {
+        let budgeted = self.processes.iter().filter(|(_, tracked)| tracked.budget.governor.has_budget());
+        for (id, window) in budgeted.map(|(id, tracked)| (*id, tracked.budget.window)).collect::<Vec<_>>() {
+            self.end_window(id, window, monotonic_ns());
+            self.set_gate(id);
+        }
+        self.probes.settle();
+    }
+
     fn set_gate(&mut self, id: ProcessId) {
         let Some(tracked) = self.processes.get(&id) else { return };
         let Budget { governor, window, meter, spread, .. } = &tracked.budget;

@@ -18,7 +18,7 @@ mod thread_stacks;
 mod tutor;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, SyncSender};
 
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -51,6 +51,12 @@ pub struct Update {
     pub stacks: Vec<(StackId, Arc<RawStack>)>,
     /// How many records have been handled.
     pub records: u64,
+}
+
+pub enum Order {
+    Stop,
+    /// The collector answers once it can be left unattended, and waits until the channel is closed.
+    Pause(SyncSender<()>),
 }
 
 /// What the collector keeps for a live process, beside the ledger's entry.
@@ -230,13 +236,13 @@ impl Collector {
         }
     }
 
-    /// Runs until `stop` is set or the last process has ended. The last update is the final state.
-    pub fn run(mut self, drain: &mut Drain, stop: &AtomicBool, mut send: impl FnMut(Update)) {
+    /// Runs until it is told to stop or the last process has ended. The last update is the final state.
+    pub fn run(mut self, drain: &mut Drain, orders: &Receiver<Order>, mut send: impl FnMut(Update)) {
         limits::prefer_this_thread();
         send(self.update(monotonic_ns(), false));
         let mut schedule = Schedule::new();
         let mut round: Option<Round> = None;
-        let mut handled_ns = monotonic_ns();
+        let (mut handled_ns, mut is_stopping) = (monotonic_ns(), false);
         while let Some(mut batch) = drain.next() {
             // A round's readings wait until every record from before them is in the ledger.
             let mut close_round = |collector: &mut Self, round: &mut Option<Round>, reached_ns: u64| {
@@ -256,10 +262,19 @@ impl Collector {
             if close_round(&mut self, &mut round, batch.complete_until_ns.unwrap_or(0)) {
                 return;
             }
+            for order in orders.try_iter() {
+                match order {
+                    Order::Stop => is_stopping = true,
+                    Order::Pause(asker) => {
+                        self.stand_down();
+                        while asker.send(()).is_ok() {}
+                    }
+                }
+            }
             self.govern(batch.complete_until_ns.unwrap_or(handled_ns));
             self.ledger.limit_blocks(self.max_blocks);
             let is_over = self.processes.is_empty() && self.audit.as_ref().is_none_or(Audit::is_over);
-            let is_last = stop.load(Ordering::Relaxed) || is_over;
+            let is_last = is_stopping || is_over;
             if round.is_none() {
                 self.look(is_last);
             }

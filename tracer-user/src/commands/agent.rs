@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tokio::sync::mpsc;
 
-use super::collecting::{self, Collecting, StopSignals};
+use super::collecting::{self, Collecting, Request, Signals};
 use super::reporter::read_suppressions;
 use super::session::Session;
 use crate::agent::archive::Archive;
@@ -42,7 +42,7 @@ struct Agent<'a> {
     options: &'a AgentOptions,
     archive: Archive,
     suppressions: Suppressions,
-    signals: StopSignals,
+    signals: Signals,
     questions: mpsc::Receiver<Question>,
     /// With the time until which it is used.
     report: Option<(Report, Instant)>,
@@ -59,7 +59,7 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
     limits::raise();
     let runtime = collecting::runtime()?;
     let (address, questions) = runtime.block_on(server::start(options.listen))?;
-    let signals = StopSignals::new(&runtime)?;
+    let signals = Signals::new(&runtime)?;
     let mut agent = Agent {
         options,
         archive,
@@ -109,38 +109,44 @@ impl Agent<'_> {
         let (mut kills_told, mut kills_seen) = (0, 0);
         loop {
             tokio::select! {
-                            () = self.signals.next() => {
-                                self.is_asked_to_stop = true;
-                                collecting.stop();
-                            }
-                            () = &mut end, if !collecting.is_stopping() => collecting.stop(),
-                            update = collecting.updates.recv() => {
-                                let is_last = update.map(|update| session.absorb(update)).is_none();
-                                updated = Instant::now();
-                                // The kernel counts a kill before the victim has ended, so the report waits for one more update.
-                                let kills = session.history().oom_kills;
-                                if kills_seen > kills_told || (is_last && kills > kills_told) {
-                                    kills_told = kills;
-                                    self.save_report(session);
-                                }
-                                kills_seen = kills;
-                                if is_last {
-                                    return;
-                                }
-                            }
-                            Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
-                            _ = chores.tick() => {
-                                self.archive.prune(recording);
-                                let size = Process::own().counters().map_or(0, |counters| counters.anonymous + counters.swap);
-                                let size = size + session.helper_bytes();
-            let disk = recording.metadata().map_or(0, |about| about.len());
-                                let is_full = size > self.options.probing.max_memory || disk > self.options.max_disk / 2;
-                                if is_full && began.elapsed() > SHORTEST_PERIOD {
-                                    collecting.stop();
-                                }
-                            }
-                        }
+                request = self.signals.next() => match request {
+                    Request::Report => {
+                        self.is_asked_to_stop = true;
+                        collecting.stop();
+                    }
+                    Request::Suspension => collecting.suspend(),
+                },
+                () = &mut end, if !collecting.is_stopping() => collecting.stop(),
+                update = collecting.updates.recv() => {
+                    let is_last = update.map(|update| session.absorb(update)).is_none();
+                    updated = Instant::now();
+                    // The kernel counts a kill before the victim has ended, so the report waits for one more update.
+                    let kills = session.history().oom_kills;
+                    if kills_seen > kills_told || (is_last && kills > kills_told) {
+                        kills_told = kills;
+                        self.save_report(session);
+                    }
+                    kills_seen = kills;
+                    if is_last {
+                        return;
+                    }
+                }
+                Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
+                _ = chores.tick() => {
+                    self.archive.prune(recording);
+                    if self.is_full(session, recording) && began.elapsed() > SHORTEST_PERIOD {
+                        collecting.stop();
+                    }
+                }
+            }
         }
+    }
+
+    /// Whether the period has used up its memory or its share of the disk.
+    fn is_full(&self, session: &Session, recording: &Path) -> bool {
+        let own = Process::own().counters().map_or(0, |counters| counters.anonymous + counters.swap);
+        let disk = recording.metadata().map_or(0, |about| about.len());
+        own + session.helper_bytes() > self.options.probing.max_memory || disk > self.options.max_disk / 2
     }
 
     fn totals(&self, session: &Session) -> Totals {

@@ -1,18 +1,18 @@
 //! Starts a collector, for a trace or for the agent.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel, sync_channel};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
 use anyhow::Result;
+use nix::sys::signal::{SIGSTOP, raise};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::analysis::About;
 use crate::cli::{Mode, ProbingOptions};
-use crate::collector::{Collector, Update};
+use crate::collector::{Collector, Order, Update};
 use crate::host::group::{self, Group};
 use crate::host::{self, Fields, limits};
 use crate::ledger::Filter;
@@ -53,7 +53,8 @@ pub fn about(options: &ProbingOptions, filter: Filter, group: Option<&Group>) ->
 pub struct Collecting {
     /// It closes after the last update.
     pub updates: UnboundedReceiver<Update>,
-    stop: Arc<AtomicBool>,
+    orders: Sender<Order>,
+    is_stopping: bool,
     thread: JoinHandle<()>,
     log: Option<tokio::task::JoinHandle<std::io::Result<()>>>,
 }
@@ -64,20 +65,36 @@ impl Collecting {
         Streams { mut drain, log }: Streams,
         runtime: &Runtime,
     ) -> Result<Self> {
-        let (stop, (sender, updates)) = (Arc::new(AtomicBool::new(false)), mpsc::unbounded_channel());
-        let thread = std::thread::Builder::new().name("collector".into()).spawn({
-            let stop = Arc::clone(&stop);
-            move || collector.run(&mut drain, &stop, move |update| _ = sender.send(update))
-        })?;
-        Ok(Self { updates, stop, thread, log: log.map(|log| runtime.spawn(log.forward())) })
+        let ((orders, inbox), (sender, updates)) = (channel(), mpsc::unbounded_channel());
+        let thread = std::thread::Builder::new()
+            .name("collector".into())
+            .spawn(move || collector.run(&mut drain, &inbox, move |update| _ = sender.send(update)))?;
+        Ok(Self {
+            updates,
+            orders,
+            is_stopping: false,
+            thread,
+            log: log.map(|log| runtime.spawn(log.forward())),
+        })
     }
 
-    pub fn stop(&self) {
-        self.stop.store(true, Ordering::Relaxed);
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        let _ = self.orders.send(Order::Stop);
+    }
+
+    /// Stops this process as Ctrl-Z asks, once that costs no target more than its budget.
+    pub fn suspend(&self) {
+        let (asker, answers) = sync_channel(0);
+        // A collector that has ended needs no pause.
+        if self.orders.send(Order::Pause(asker)).is_ok() {
+            let _ = answers.recv();
+        }
+        suspend();
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.stop.load(Ordering::Relaxed)
+        self.is_stopping
     }
 
     /// Waits until the probes are gone, and tells whether the collector ran to its end.
@@ -87,10 +104,21 @@ impl Collecting {
     }
 }
 
-/// The signals that ask for the report.
-pub struct StopSignals(Vec<Signal>);
+/// Returns when this process has been continued.
+pub fn suspend() {
+    let _ = raise(SIGSTOP);
+}
 
-impl StopSignals {
+/// What a signal asks for.
+#[derive(Clone, Copy)]
+pub enum Request {
+    Report,
+    Suspension,
+}
+
+pub struct Signals(Vec<(Signal, Request)>);
+
+impl Signals {
     pub fn new(runtime: &Runtime) -> std::io::Result<Self> {
         let _inside = runtime.enter();
         let status = Fields::read("/proc/self/status").ok();
@@ -106,19 +134,21 @@ impl StopSignals {
         .into_iter();
         kinds
             .chain((!is_under_nohup).then(SignalKind::hangup))
-            .map(signal)
-            .collect::<Result<_, _>>()
+            .map(|kind| (kind, Request::Report))
+            .chain([(SignalKind::from_raw(libc::SIGTSTP), Request::Suspension)])
+            .map(|(kind, request)| Ok((signal(kind)?, request)))
+            .collect::<std::io::Result<_>>()
             .map(Self)
     }
 
-    pub async fn next(&mut self) {
+    pub async fn next(&mut self) -> Request {
         use std::task::Poll;
         std::future::poll_fn(|context| {
-            match self.0.iter_mut().any(|signal| signal.poll_recv(context).is_ready()) {
-                true => Poll::Ready(()),
-                false => Poll::Pending,
-            }
+            let mut signals = self.0.iter_mut();
+            let ready = signals
+                .find_map(|(signal, request)| signal.poll_recv(context).is_ready().then_some(*request));
+            ready.map_or(Poll::Pending, Poll::Ready)
         })
-        .await;
+        .await
     }
 }

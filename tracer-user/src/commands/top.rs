@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::collecting::{self, StopSignals};
+use super::collecting::{self, Request, Signals};
 use super::recordings;
 use super::reporter::Reporter;
 use super::tracing::{Tracing, timer};
@@ -33,12 +33,18 @@ fn recorded(options: &TopOptions) -> Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     };
     let runtime = collecting::runtime()?;
-    let (mut signals, mut view) = (StopSignals::new(&runtime)?, View::default());
+    let (mut signals, mut view) = (Signals::new(&runtime)?, View::default());
     view.status = format!("recording of {}", Seconds(report.duration_s));
     view.set_report(report);
-    let mut screen = Screen::open(&runtime)?;
+    let mut screen = Screen::open()?;
     runtime.block_on(async {
-        while tokio::select! { () = signals.next() => false, goes_on = screen.serve(&mut view) => goes_on } {}
+        while tokio::select! {
+            request = signals.next() => match request {
+                Request::Report => false,
+                Request::Suspension => screen.leave_during(collecting::suspend),
+            },
+            goes_on = screen.serve(&mut view) => goes_on,
+        } {}
     });
     drop(screen);
     let has_files = !options.trace.output.outputs.is_empty();
@@ -50,7 +56,7 @@ fn live(options: &TraceOptions) -> Result<ExitCode> {
     let log = (!options.command.is_empty()).then(|| file::temporary(".log")).transpose()?;
     let mut tracing = Tracing::start(options, &runtime, log.as_ref().map(|log| log.as_file()))?;
     let log = log.map(|log| log.keep()).transpose()?;
-    let screen = Screen::open(&runtime).inspect_err(|error| log::error!("{error:#}"));
+    let screen = Screen::open().inspect_err(|error| log::error!("{error:#}"));
     runtime.block_on(async {
         if let Ok(screen) = screen {
             watch(options, &mut tracing, screen).await;
@@ -73,7 +79,10 @@ async fn watch(options: &TraceOptions, tracing: &mut Tracing, mut screen: Screen
     view.is_live = true;
     loop {
         tokio::select! {
-            () = signals.next() => return,
+            request = signals.next() => match request {
+                Request::Report => return,
+                Request::Suspension => if !screen.leave_during(|| collecting.suspend()) { return },
+            },
             _ = deadline.tick() => return,
             goes_on = screen.serve(&mut view) => if !goes_on { return },
             update = collecting.updates.recv(), if !is_over => {

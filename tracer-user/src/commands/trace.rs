@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::collecting;
+use super::collecting::{self, Request};
 use super::tracing::{Tracing, timer};
 use crate::cli::TraceOptions;
 use crate::console;
@@ -30,7 +30,10 @@ async fn supervise(options: &TraceOptions, tracing: &mut Tracing) {
     loop {
         tokio::select! {
             biased;
-            () = signals.next() => collecting.stop(),
+            request = signals.next() => match request {
+                Request::Report => collecting.stop(),
+                Request::Suspension => collecting.suspend(),
+            },
             _ = deadline.tick(), if !collecting.is_stopping() => collecting.stop(),
             update = collecting.updates.recv() => match update {
                 Some(update) => session.absorb(update),

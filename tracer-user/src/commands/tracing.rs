@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::collecting::{self, Collecting, StopSignals};
+use super::collecting::{self, Collecting, Signals};
 use super::reporter::Reporter;
 use super::session::Session;
 use crate::allocator::Custom;
@@ -30,7 +30,7 @@ pub struct Tracing {
     pub session: Session,
     pub collecting: Collecting,
     pub reporter: Reporter,
-    pub signals: StopSignals,
+    pub signals: Signals,
     group: Option<Group>,
     command: Option<Child>,
 }
@@ -75,7 +75,7 @@ impl Tracing {
             );
         }
 
-        let signals = StopSignals::new(runtime)?;
+        let signals = Signals::new(runtime)?;
         let collecting = Collecting::start(collector, streams, runtime)?;
         announce(&targets, options);
         let command = held.map(Held::release);

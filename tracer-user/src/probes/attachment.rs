@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
 
 use crate::ids::Pid;
 use crate::lock;
@@ -17,17 +18,18 @@ struct Links {
     groups: Vec<Vec<Link>>,
     /// The registry waits until no such sender is left.
     alive: mpsc::Sender<()>,
+    closers: Weak<()>,
 }
 
 impl Links {
     fn close(&mut self) {
         for group in self.groups.drain(..) {
-            let alive = self.alive.clone();
+            let tokens = (self.alive.clone(), self.closers.upgrade());
             // If no thread can be had, the links are closed here.
             let _ = std::thread::Builder::new()
                 .name("detach".into())
                 .stack_size(64 << 10)
-                .spawn(move || drop((group, alive)));
+                .spawn(move || drop((group, tokens)));
         }
     }
 }
@@ -56,21 +58,31 @@ pub struct Registry {
     pub tripwires: Tripwires,
     alive: Option<mpsc::Sender<()>>,
     all_closed: mpsc::Receiver<()>,
+    /// Each thread that is closing links has a share.
+    closers: Arc<()>,
 }
 
 impl Registry {
     pub fn new() -> Self {
         let (alive, all_closed) = mpsc::channel();
-        Self { tripwires: Tripwires::default(), alive: Some(alive), all_closed }
+        Self { tripwires: Tripwires::default(), alive: Some(alive), all_closed, closers: Arc::default() }
     }
 
     pub fn adopt(&self, pid: Pid, groups: Vec<Vec<Link>>) -> Attachment {
         let alive = self.alive.clone().expect("the sender is there until the drop");
-        let attachment = Attachment(Arc::new(Mutex::new(Links { groups, alive })));
+        let closers = Arc::downgrade(&self.closers);
+        let attachment = Attachment(Arc::new(Mutex::new(Links { groups, alive, closers })));
         let mut wires = lock(&self.tripwires.0);
         wires.retain(|_, attachments| attachments.iter().any(|links| links.strong_count() > 0));
         wires.entry(pid).or_default().push(Arc::downgrade(&attachment.0));
         attachment
+    }
+
+    /// Waits until the probes that are coming off are gone.
+    pub fn settle(&self) {
+        while Arc::strong_count(&self.closers) > 1 {
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 }
 

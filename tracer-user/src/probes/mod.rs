@@ -103,6 +103,11 @@ impl Probes {
         self.0.as_mut().context("heap probes are off")?.attach(process, file, points)
     }
 
+    /// Waits until the heap probes that are coming off are gone.
+    pub fn settle(&self) {
+        self.0.iter().flat_map(|loaded| &loaded.uprobes).for_each(|uprobes| uprobes.registry.settle());
+    }
+
     pub fn losses(&self) -> Losses {
         self.0.as_ref().map(Loaded::losses).unwrap_or_default()
     }

@@ -3,12 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::{self, SIGSTOP};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 use ratatui::crossterm::{cursor, execute, terminal};
-use tokio::runtime::Runtime;
-use tokio::signal::unix::{Signal, SignalKind};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::{View, draw};
@@ -22,24 +19,17 @@ pub struct Screen {
     /// Its own drop would panic on a terminal that has hung up.
     terminal: std::mem::ManuallyDrop<DefaultTerminal>,
     events: UnboundedReceiver<Event>,
-    suspensions: Signal,
     has_colour: bool,
 }
 
 impl Screen {
-    pub fn open(runtime: &Runtime) -> Result<Self> {
-        let _inside = runtime.enter();
-        let suspensions = tokio::signal::unix::signal(SignalKind::from_raw(libc::SIGTSTP))?;
+    pub fn open() -> Result<Self> {
         let (sender, events) = mpsc::unbounded_channel();
         let terminal = ratatui::try_init()
             .inspect_err(|_| _ = ratatui::try_restore())
             .context("cannot use the terminal; for reports without one, use leakbpf --interval TIME")?;
-        let screen = Self {
-            terminal: std::mem::ManuallyDrop::new(terminal),
-            events,
-            suspensions,
-            has_colour: paint::is_wanted(),
-        };
+        let screen =
+            Self { terminal: std::mem::ManuallyDrop::new(terminal), events, has_colour: paint::is_wanted() };
         console::hold();
         std::thread::Builder::new().name("keys".into()).spawn(move || -> Result<()> {
             while !sender.is_closed() {
@@ -57,24 +47,21 @@ impl Screen {
         if self.terminal.draw(|frame| draw::all(frame, view, self.has_colour)).is_err() {
             return false;
         }
-        tokio::select! {
-            event = self.events.recv() => match event {
-                Some(Event::Key(key)) => view.press(key),
-                other => other.is_some(),
-            },
-            _ = self.suspensions.recv() => self.suspend().is_ok(),
+        match self.events.recv().await {
+            Some(Event::Key(key)) => view.press(key),
+            other => other.is_some(),
         }
     }
 
-    /// Returns when the process has been continued.
-    fn suspend(&mut self) -> Result<()> {
+    /// Gives the terminal back for the length of `absence`, and tells whether it could be taken again.
+    pub fn leave_during(&mut self, absence: impl FnOnce()) -> bool {
         restore();
-        signal::raise(SIGSTOP)?;
-        terminal::enable_raw_mode()?;
-        execute!(std::io::stdout(), terminal::EnterAlternateScreen)?;
+        absence();
         // The new screen is blank, and the next drawing must know that.
         self.terminal.swap_buffers();
-        Ok(())
+        terminal::enable_raw_mode()
+            .and_then(|()| execute!(std::io::stdout(), terminal::EnterAlternateScreen))
+            .is_ok()
     }
 }
 
