@@ -119,10 +119,16 @@ fn go_is_traced_by_pages_and_the_report_says_so() {
     let mut build = Command::new(go);
     build.args(["build", "-o"]).arg(&program).arg(sources().join("slices.go"));
     assert!(
-        build.env("GOCACHE", folder.path().join("cache")).env("CGO_ENABLED", "0").status().unwrap().success()
+        build
+            .env("GOCACHE", folder.path().join("cache"))
+            .envs([("CGO_ENABLED", "1"), ("CC", "gcc")])
+            .status()
+            .unwrap()
+            .success()
     );
     let report = trace(&mut Command::new(program), EXACT);
     let process = report.process();
     assert!(process.rest["notes"].to_string().contains("Go program"), "{process:#?}");
+    assert_eq!(process.total("heap"), 0, "its C library gets no probes");
     assert_near("keepSlice", process.resident("main.keepSlice"), 64 * MIB, 6 * MIB);
 }

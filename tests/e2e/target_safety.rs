@@ -1,7 +1,7 @@
 //! A target does and prints the same, traced or not, and the trace carries on or says that it could not.
 
 use std::fs;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -53,6 +53,7 @@ cases! {
     another_thread_calls_exec: "exec_from_a_thread",
     it_catches_bad_alloc: "bad_alloc",
     its_signal_handlers_allocate_on_both_stacks: "handlers_that_allocate",
+    a_handler_allocates_in_the_middle_of_a_call: "handler_inside_the_allocator",
     it_unwinds_from_inside_the_allocator: "unwinding_in_a_handler",
     it_jumps_out_of_the_allocator: "longjmp_out_of_the_allocator",
     it_allocates_in_coroutines: "coroutines",
@@ -77,6 +78,23 @@ fn an_allocator_that_switches_stacks_gets_no_probes_and_the_report_says_why() {
         (199 * 50_000, 199),
         "the C library beneath it is traced"
     );
+}
+
+#[test]
+fn an_allocator_loses_its_probes_at_the_exec_of_a_program_that_could_switch_stacks_in_it() {
+    let mut command = Command::new("sh");
+    command.args(["-c", "echo ready; read line; exec $0"]).arg(Workload::SwitchingHook.path());
+    let mut target = Target::start(command.env("LD_PRELOAD", Workload::Hooked.path()));
+    let tracer = Tracer::attach(&[&target], &["--mode", "exact"]);
+    target.go();
+    target.read_until("ready");
+    std::thread::sleep(Duration::from_secs(if std::env::var_os("SLOW_MACHINE").is_some() { 10 } else { 2 }));
+    target.go();
+    target.wait_until_done();
+    let report = tracer.stop();
+    assert!(report.process().rest["notes"].to_string().contains("may switch stacks"));
+    assert_eq!(report.process().retained("heap", "kept"), (199 * 50_000, 199));
+    target.finish();
 }
 
 #[test]
@@ -200,6 +218,12 @@ fn kill_tracers(rounds: u64) {
     target.go();
     assert_eq!(target.read_until("done"), ["sum 20"]);
     target.finish();
+}
+
+/// For guests, whose kernels have perf uprobes.
+#[test]
+fn a_few_killed_tracers_leave_nothing_behind() {
+    kill_tracers(4);
 }
 
 #[test]

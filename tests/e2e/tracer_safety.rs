@@ -61,8 +61,10 @@ fn element<'a>(map: &impl AsRawFd, command: i64, key: u32, value: &'a mut [u64])
 
 #[test]
 fn a_full_table_of_threads_is_told_and_invents_no_leak() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = folder.path().join("report.txt");
     let mut target = Target::start(&mut Workload::Threads.command());
-    let tracer = Tracer::attach(&[&target], &["--mode", "exact"]);
+    let tracer = Tracer::attach(&[&target], &["--mode", "exact", "-o", text.to_str().unwrap()]);
     let maps = maps(&tracer);
     let threads = maps.iter().find(|map| describe(*map).contains("max_entries:\t65536\n")).unwrap();
     // No thread has such an id. There is room left for half of the workers.
@@ -73,6 +75,7 @@ fn a_full_table_of_threads_is_told_and_invents_no_leak() {
     let process = &report.processes[0];
     assert!(report.quality["lost"]["table_full"].as_u64() > Some(0) && process.verdict != "leak");
     assert!(process.retained("heap", "kept").1 >= 500 && process.retained("heap", "temporary") == (0, 0));
+    assert!(fs::read_to_string(text).unwrap().contains("table overflow"));
     target.finish();
 }
 

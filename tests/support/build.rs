@@ -68,6 +68,8 @@ workloads! {
     Branches: "gcc" "branches.c" "",
     Names: "gcc" "names.c" "",
     Switching: "gcc" "switching.c" "",
+    SwitchingHook: "gcc" "switching.c" "-DHOOK -rdynamic",
+    Hooked: "gcc" "hooked.c" "-shared -fPIC",
     Awkward: "g++" "awkward.cpp" "",
     ReusedPid: "gcc" "reused_pid.c" "",
     OwnCode: "gcc" "own_code.c" "",

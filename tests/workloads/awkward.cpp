@@ -93,6 +93,23 @@ static void handlers_that_allocate() {
     for (int turn = 0; turn < 20 * SCALE; turn++) raise(SIGUSR1), raise(SIGUSR2);
 }
 
+// realloc faults as it copies a block, at a point where glibc's lists are whole and one thread takes no lock.
+static void handler_inside_the_allocator() {
+    static char other_stack[64 * KIB], *page;
+    stack_t stack = {other_stack, 0, sizeof other_stack};
+    CHECK(sigaltstack(&stack, nullptr) == 0);
+    for (int turn = 0; turn < 4 * SCALE; turn++) {
+        handle(SIGSEGV, [](int) { mprotect(page, 4 * KIB, PROT_READ | PROT_WRITE), busy(); }, turn % 2 * SA_ONSTACK);
+        char *block = (char *)filled(malloc(16 * KIB), 16 * KIB);
+        void *neighbour = keep(malloc(16 * KIB));
+        page = (char *)(((uintptr_t)block + 8 * KIB) & -(4 * KIB));
+        const long before = sum;
+        CHECK(mprotect(page, 4 * KIB, PROT_NONE) == 0);
+        free(keep(realloc(block, 64 * KIB))), free(neighbour);
+        CHECK(sum > before);
+    }
+}
+
 // As a profiler does, it unwinds from wherever it is interrupted, in malloc too.
 static void unwinding_in_a_handler() {
     static void *frames[64];
@@ -207,5 +224,6 @@ int main(int count, char **given) {
     CASE(main_thread_ends) CASE(exec_from_a_thread) CASE(bad_alloc) CASE(handlers_that_allocate)
     CASE(unwinding_in_a_handler) CASE(longjmp_out_of_the_allocator) CASE(coroutines) CASE(fork_storm) CASE(vforks)
     CASE(dlclose_and_again) CASE(thousands_of_threads) CASE(seccomp) CASE(until_told)
+    CASE(handler_inside_the_allocator)
     busy(), finish();
 }

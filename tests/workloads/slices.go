@@ -1,5 +1,8 @@
-// Keeps slices, which Go takes from its own heap.
+// Keeps slices, which Go takes from its own heap, and blocks from the C library's.
 package main
+
+// #include <stdlib.h>
+import "C"
 
 import (
 	"fmt"
@@ -16,6 +19,7 @@ func keepSlice() {
 		slice[index] = 1
 	}
 	kept = append(kept, slice)
+	C.malloc(100)
 }
 
 func main() {

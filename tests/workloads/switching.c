@@ -1,4 +1,5 @@
 // An allocator that yields to another coroutine in the middle of each call, and that one allocates too.
+// With HOOK, it is the program that yields, when the allocator in hooked.c calls it.
 #include <ucontext.h>
 
 #include "workload.h"
@@ -9,15 +10,18 @@ static ucontext_t contexts[2];
 static int running, is_switching;
 static char second_stack[64 * KIB];
 
-SITE void *malloc(size_t size) {
+void before_malloc(void) {
     if (is_switching) {
         running = !running;
         swapcontext(&contexts[!running], &contexts[running]);
     }
-    return keep(__libc_malloc(size));
 }
 
+#ifndef HOOK
+SITE void *malloc(size_t size) { return before_malloc(), keep(__libc_malloc(size)); }
+
 SITE void free(void *block) { __libc_free(block), keep(NULL); }
+#endif
 
 SITE void kept(void) { filled(malloc(50000), 50000); }
 

@@ -28,7 +28,8 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
     let older = [
         "children_are_followed",
         "inside_a_pid_namespace",
-        "outlives_a_tracer",
+        "a_few_killed_tracers",
+        "another_thread_calls_exec",
         "a_command_is_traced",
         "an_audit_puts",
         "a_victim_whose",

@@ -35,9 +35,15 @@ fn danger(code: &Code, governor: &Governor) -> Option<String> {
     go.or_else(shadow).or_else(|| return_probes().danger(has_filter, !governor.has_budget())).map(Into::into)
 }
 
+fn is_known(binary: &Binary) -> bool {
+    binary.allocator.as_ref().is_some_and(|found| found.is_known)
+}
+
 impl Heap {
-    /// Uprobes go by file and task, so they outlast an exec and catch the new program's first call.
-    pub fn after_exec(self) -> Self {
+    /// Uprobes go by file and task, so they outlast an exec and catch the new program's first call. Whether those on
+    /// an unknown allocator are safe depends on the program.
+    pub fn after_exec(mut self) -> Self {
+        self.probed.retain(|probed| is_known(&probed.binary));
         Self { late_us: None, ..self }
     }
 
@@ -59,9 +65,8 @@ impl Heap {
         binaries: &[Arc<Binary>],
         governor: &Governor,
     ) {
-        let is_known = |binary: &&Arc<Binary>| binary.allocator.as_ref().is_some_and(|found| found.is_known);
         if probes.probes_heaps() && danger(code, governor).is_none() {
-            let _ = self.attach(probes, code, binaries.iter().filter(is_known));
+            let _ = self.attach(probes, code, binaries.iter().filter(|binary| is_known(binary)));
         }
     }
 
@@ -107,12 +112,13 @@ impl Heap {
         if !probes.probes_heaps() {
             return if probes.are_loaded() { HeapProbes::Off } else { HeapProbes::NoRights };
         }
-        if code.allocators.is_empty() && !code.has_go {
+        let danger = danger(code, governor);
+        if code.allocators.is_empty() && danger.is_none() {
             return HeapProbes::Unavailable {
                 reason: code.unsafe_allocator.clone().unwrap_or("no allocator was found in it".into()),
             };
         }
-        let attached = match danger(code, governor) {
+        let attached = match danger {
             Some(danger) => Err(danger),
             None if !governor.is_open => Ok(()),
             None => self.attach(probes, code, code.allocators.iter()),
