@@ -48,9 +48,10 @@ impl Tutor<'_> {
         std::thread::scope(|scope| {
             let (_working, ended) = channel::<()>();
             let read_ahead = move || {
-                let mut pause = PAUSE;
+                let (mut pause, mut count) = (PAUSE, 0);
                 while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                    let batch = drain.preview();
+                    let batch = drain.preview(count);
+                    count += usize::from(batch.is_some());
                     pause = if batch.is_some() { Duration::ZERO } else { PAUSE };
                     for bytes in batch.into_iter().flatten() {
                         Record::decode(&bytes)

@@ -86,9 +86,12 @@ impl Drain {
         previewed.into_iter().chain(self.batches.try_iter()).inspect(|batch| self.release(batch)).collect()
     }
 
-    /// A copy of the next waiting batch that has not been previewed. It still counts as queued.
-    pub fn preview(&mut self) -> Option<Batch> {
-        self.batches.try_recv().ok().inspect(|batch| self.previewed.push_back(batch.clone()))
+    /// A copy of the waiting batch that has `index` others before it. It still counts as queued.
+    pub fn preview(&mut self, index: usize) -> Option<Batch> {
+        while self.previewed.len() <= index {
+            self.previewed.push_back(self.batches.try_recv().ok()?);
+        }
+        Some(self.previewed[index].clone())
     }
 
     fn release(&self, batch: &Batch) {
@@ -129,5 +132,23 @@ fn run(
         if is_empty {
             let _ = wakeups.wait(&mut [EpollEvent::empty()], POLL_MS);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_preview_misses_no_batch_that_is_still_waiting() {
+        let (sender, batches) = channel();
+        (1..=3)
+            .for_each(|ns| sender.send(Batch { bytes: Bytes::new(), complete_until_ns: Some(ns) }).unwrap());
+        let mut drain = Drain { batches, previewed: VecDeque::new(), queued_bytes: Arc::default() };
+        let times =
+            |drain: &mut Drain| Vec::from_iter((0..).map_while(|at| drain.preview(at)?.complete_until_ns));
+        assert_eq!(times(&mut drain), [1, 2, 3]);
+        assert_eq!(drain.next().unwrap().complete_until_ns, Some(1));
+        assert_eq!(times(&mut drain), [2, 3]);
     }
 }
