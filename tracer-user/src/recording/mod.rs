@@ -90,6 +90,5 @@ pub fn pack<'a>(entries: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
 /// The JSON of each entry.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn unpack(recording: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let mut rest = &recording[MAGIC.len() + size_of_val(&VERSION)..];
-    std::iter::from_fn(move || reader::json(&mut rest))
+    reader::entries(&recording[MAGIC.len() + size_of_val(&VERSION)..])
 }

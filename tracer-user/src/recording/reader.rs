@@ -11,9 +11,9 @@ use crate::analysis::Trace;
 
 /// The most that one entry may unpack to. A checkpoint with a million sites takes about half of it.
 const MAX_ENTRY_BYTES: u64 = 1 << 30;
-/// Beyond a small size, an entry may unpack to so many times its length. Real ones stay under 100.
+/// Beyond a small size, a recording may unpack to so many times its length. Real ones stay under 100.
 const MAX_RATIO: u64 = 500;
-const SMALL_ENTRY_BYTES: u64 = 16 << 20;
+const SMALL_BYTES: u64 = 16 << 20;
 
 pub struct Recording {
     pub trace: Trace,
@@ -33,18 +33,22 @@ fn number(from: &mut impl Read) -> Option<u32> {
     from.read_exact(&mut bytes).ok().map(|()| u32::from_le_bytes(bytes))
 }
 
-fn entry(from: &mut impl Read) -> Option<Entry<'static>> {
-    serde_json::from_str(str::from_utf8(&json(from)?).ok()?).ok()
-}
-
-pub fn json(from: &mut impl Read) -> Option<Vec<u8>> {
-    let length = number(from)?;
-    let mut packed = Vec::new();
-    from.take(u64::from(length).min(MAX_ENTRY_BYTES)).read_to_end(&mut packed).ok()?;
-    let (mut json, most) =
-        (Vec::new(), (packed.len() as u64 * MAX_RATIO).clamp(SMALL_ENTRY_BYTES, MAX_ENTRY_BYTES));
-    zstd::Decoder::new(&packed[..]).ok()?.take(most).read_to_end(&mut json).ok()?;
-    Some(json)
+/// The JSON of each entry.
+pub fn entries(mut from: impl Read) -> impl Iterator<Item = Vec<u8>> {
+    let mut allowance = SMALL_BYTES;
+    std::iter::from_fn(move || {
+        let length = number(&mut from)?;
+        let (mut packed, mut json) = (Vec::new(), Vec::new());
+        from.by_ref().take(u64::from(length).min(MAX_ENTRY_BYTES)).read_to_end(&mut packed).ok()?;
+        allowance += packed.len() as u64 * MAX_RATIO;
+        zstd::Decoder::new(&packed[..])
+            .ok()?
+            .take(allowance.min(MAX_ENTRY_BYTES))
+            .read_to_end(&mut json)
+            .ok()?;
+        allowance -= json.len() as u64;
+        Some(json)
+    })
 }
 
 pub fn read(from: impl Read) -> Result<Recording> {
@@ -59,7 +63,8 @@ pub fn read(from: impl Read) -> Result<Recording> {
             "it is in format version {version}, and this leakbpf reads version {VERSION}; use a newer leakbpf"
         );
     }
-    let Some(Entry::Checkpoint { about, history, stacks }) = entry(&mut from) else {
+    let mut entries = entries(from).map_while(|json| serde_json::from_str(str::from_utf8(&json).ok()?).ok());
+    let Some(Entry::Checkpoint { about, history, stacks }) = entries.next() else {
         bail!("it is cut short or damaged before its first snapshot; copy it again");
     };
     let mut trace = Trace { about: about.into_owned(), history: history.into_owned(), ..Trace::default() };
@@ -68,7 +73,7 @@ pub fn read(from: impl Read) -> Result<Recording> {
         "its figures are damaged; copy it again"
     );
     loop {
-        match entry(&mut from) {
+        match entries.next() {
             Some(Entry::News { snapshots, stacks }) => match stacks.unpack(&mut trace.names) {
                 Some(()) => snapshots.into_owned().into_iter().for_each(|news| trace.history.absorb(news)),
                 None => return Ok(Recording { trace, is_finished: false }),

@@ -46,6 +46,14 @@ fn a_newer_format_is_refused_by_name() {
     assert!(error.to_string().contains("version 7"), "{error}");
 }
 
+#[test]
+fn many_entries_together_unpack_to_no_more_than_one_may() {
+    let blank = vec![b' '; 8 * MIB as usize];
+    let recording = pack([&blank[..]; 10].into_iter());
+    let unpacked: usize = unpack(&recording).map(|json| json.len()).sum();
+    assert!((16 << 20..=(16 << 20) + 500 * recording.len()).contains(&unpacked), "{unpacked}");
+}
+
 /// Twenty sites change every five seconds.
 #[test]
 fn a_week_stays_small_and_reads_back_as_it_was() {
