@@ -46,6 +46,9 @@ pub struct Sample {
     pub growth: Breakdown,
     /// Memory that the kernel cannot drop, in RAM or swap, by its own counters.
     pub committed: i64,
+    /// The part of that from the pool of hugetlbfs.
+    #[serde(default)]
+    pub hugetlb: u64,
     /// Memory that the process is using, wherever it is. Only its changes mean anything.
     pub live: i64,
     /// Memory that the process has freed and still has.
@@ -234,6 +237,7 @@ impl ProcessHistory {
             time: *time,
             growth: account.growth,
             committed,
+            hugetlb: account.now.hugetlb,
             live: committed - free
                 + (account.copied_on_write + hoarded) as i64
                 + account.left_in_files.max(in_group),

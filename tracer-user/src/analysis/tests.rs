@@ -278,6 +278,16 @@ fn the_holes_that_a_leak_leaves_bring_the_limit_closer() {
 }
 
 #[test]
+fn a_leak_of_hugetlb_pages_brings_no_limit_closer() {
+    let hugetlb = |snapshot: &mut Snapshot| {
+        let now = &mut process(snapshot).account.now;
+        now.hugetlb = now.anonymous;
+    };
+    let found = judged(&trace(|t| vec![t], hugetlb));
+    assert_eq!((found.verdict, found.seconds_to_limit), (Verdict::Leak, None));
+}
+
+#[test]
 fn a_site_that_grows_in_place_of_another_does_not_make_a_plateau_a_leak() {
     let sizes = |t: f64| {
         let late = (t - 15.0).max(0.0) * 0.2;

@@ -206,9 +206,16 @@ fn committed_trend(samples: &[Sample]) -> Trend {
     trend::classify(&series(samples, samples.iter().map(|sample| sample.committed as f64)), NOISE)
 }
 
-/// `rate`, unless the kernel's own counters rise clearly faster.
+/// `rate`, unless the kernel's own counters rise clearly faster, or the growth is in hugetlb pages, which were set
+/// aside beforehand.
 pub fn filling_rate(history: &ProcessHistory, rate: f64) -> f64 {
-    let committed = committed_trend(judged_samples(history));
+    let samples = judged_samples(history);
+    if samples.first().zip(samples.last()).is_some_and(|(first, last)| last.hugetlb > first.hugetlb) {
+        let others = samples.iter().map(|sample| sample.committed as f64 - sample.hugetlb as f64);
+        let others = trend::classify(&series(samples, others), NOISE);
+        return if others.is_growing() { others.rate } else { 0.0 };
+    }
+    let committed = committed_trend(samples);
     if committed.is_growing() && committed.rate > 1.2 * rate { committed.rate } else { rate }
 }
 
@@ -247,7 +254,7 @@ pub fn forecast(processes: &mut [ProcessReport]) {
     let is_growing = |process: &ProcessReport| {
         // A collector does know the machine's size.
         let is_bounded = process.verdict == Verdict::GcSlack && process.room_in_cgroup().is_none();
-        !is_bounded && process.ended.is_none() && process.is_climbing
+        !is_bounded && process.ended.is_none() && process.is_climbing && process.filling_bytes_per_s > 0
     };
     let rates: Vec<_> = processes
         .iter()
