@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::allocator::Allocator;
 use crate::analysis::{self, Suppressions, diff};
-use crate::host::{self, Root};
+use crate::host::{self, Fetch, Forged, Peek, Root};
 use crate::output::{Document, Format, Split, Style};
 use crate::stacks::Module;
 use crate::{arch, probes, recording, runtimes};
@@ -38,7 +38,7 @@ pub fn parsers() -> [Parser; 8] {
         parser("record", record, [&[8, 0][..], &[1; 120]].concat()),
         parser("jit", runtimes::fuzz, [&jitdump[..], b"\n1000 20 JS:*load /app/main.js:4:14\n"].concat()),
         parser("procfs", host::fuzz, procfs.to_vec()),
-        parser("heap", runtimes::fuzz_memory, words.collect()),
+        parser("heap", heap, words.collect()),
     ]
 }
 
@@ -96,6 +96,18 @@ fn text(bytes: &[u8]) {
     let _ =
         (analysis::expand_hosts(&text), crate::units::parse_size(&text), crate::units::parse_duration(&text));
     assert!(!crate::output::printable(&text).contains(char::is_control));
+}
+
+/// Walks a memory that is `bytes` over and over, and so is full of cycles.
+fn heap(bytes: &[u8]) {
+    let words: Vec<u64> =
+        bytes.chunks_exact(2).map(|pair| u16::from_le_bytes([pair[0], pair[1]]).into()).collect();
+    let word = |address: u64| words.get(address as usize / 8 % words.len().max(1)).copied().unwrap_or(0);
+    // Most are small, and so make pointers and counts that lead somewhere.
+    let pages = Forged(|address| if word(address) % 61 == 60 { !word(address) } else { word(address) });
+    let mut memory = Peek::new(&pages, 16, Fetch::Nothing);
+    runtimes::fuzz_memory(&mut memory);
+    host::fuzz_arenas(&mut memory);
 }
 
 fn record(bytes: &[u8]) {

@@ -254,5 +254,22 @@ pub fn mapped_blocks(words: &mut impl Words, mapping: &Span) -> Span {
     mapping.start..end
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(memory: &mut super::Peek) {
+    struct Forged<'a, 'b>(&'a mut super::Peek<'b>);
+    impl Words for Forged<'_, '_> {
+        fn word(&mut self, address: u64) -> Option<u64> {
+            self.0.word(address, 0)
+        }
+    }
+    let (mut words, data) = (Forged(memory), Address(PAGE_SIZE).span(PAGE_SIZE));
+    mapped_blocks(&mut words, &(data.start..Address(HEAP_BYTES)));
+    let main =
+        MainArena::find(&mut words, &data).unwrap_or(MainArena { address: PAGE_SIZE, bins_offset: 112 });
+    for address in main.ring(&mut words).unwrap_or(vec![2 * PAGE_SIZE]).into_iter().take(4) {
+        Walker { words: &mut words, deadline: Instant::now(), chunks_left: 1000 }.arena(address, main);
+    }
+}
+
 #[cfg(test)]
 mod tests;

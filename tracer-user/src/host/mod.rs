@@ -24,6 +24,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 pub use census::{CensusTaker, read_contexts};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use glibc::fuzz as fuzz_arenas;
 pub use launch::Held;
 pub use mapped::map;
 pub use maps::Mapping;

@@ -90,20 +90,14 @@ pub fn fallback() -> Box<dyn Runtime> {
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn fuzz(bytes: &[u8]) {
     perf::fuzz(bytes);
-    (9..12).for_each(|minor| _ = python::lines::line(minor, bytes, 1, 40));
+    python::fuzz(bytes);
 }
 
-/// Walks the structures of a JVM and of Julia in a memory that is `bytes` over and over, and so is full of cycles.
+/// Walks the structures of a JVM and of Julia.
 #[cfg(any(test, feature = "fuzzing"))]
-pub fn fuzz_memory(bytes: &[u8]) {
-    let words: Vec<u64> =
-        bytes.chunks_exact(2).map(|pair| u16::from_le_bytes([pair[0], pair[1]]).into()).collect();
-    let word = |address: u64| words.get(address as usize / 8 % words.len().max(1)).copied().unwrap_or(0);
-    // Most are small, and so make pointers and counts that lead somewhere.
-    let pages =
-        crate::host::Forged(|address| if word(address) % 61 == 60 { !word(address) } else { word(address) });
-    let mut memory = Peek::new(&pages, 16, crate::host::Fetch::Nothing);
-    for mut heap in [java::forged(&mut memory), julia::forged(&mut memory)].into_iter().flatten() {
-        heap.mark(&mut memory, &mut marking::Marks::within(std::time::Duration::from_millis(2)));
+pub fn fuzz_memory(memory: &mut Peek) {
+    julia::fuzz_jit(memory);
+    for mut heap in [java::forged(memory), julia::forged(memory)].into_iter().flatten() {
+        heap.mark(memory, &mut marking::Marks::within(std::time::Duration::from_millis(2)));
     }
 }

@@ -17,6 +17,7 @@ use blazesym::symbolize::{CodeInfo, Input, Symbolizer};
 use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 
+use super::symbols::short;
 use crate::host::{Process, limits};
 use crate::ids::Pid;
 
@@ -25,7 +26,6 @@ pub const MAX_ADDRESSES: usize = 256;
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const MAX_MEMORY: u64 = 4 << 30;
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
-const MAX_NAME_CHARACTERS: usize = 4096;
 const MAX_INLINED: usize = 256;
 
 #[derive(Serialize, Deserialize)]
@@ -152,7 +152,6 @@ fn look_up(symbolizer: &Symbolizer, source: &Source, address: u64) -> Option<Vec
     // A symbol without a size is merely the nearest one, which in a stripped file is a wrong name.
     let is_inside = symbol.size.is_some_and(|size| symbol.offset < size) || symbol.code_info.is_some();
     (is_inside && !symbol.name.is_empty()).then_some(())?;
-    let short = |text: &str| text.chars().take(MAX_NAME_CHARACTERS).collect();
     let call = |name: &str, at: Option<&CodeInfo>| Call {
         function: short(tidy(name)),
         file: at.map(|at| short(&at.to_path().to_string_lossy())),

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::symbols::short;
 use super::{Frame, Module};
 
 const SYSTEM_DIRECTORIES: [&str; 9] = [
@@ -95,7 +96,13 @@ impl Language {
 
     pub fn frame(self, function: String, file: Option<String>, line: Option<u32>) -> Frame {
         let module = Self::NAMES.iter().find(|(language, _)| *language == self).map(|row| row.1.into());
-        Frame { function, file, line, module, ..Frame::default() }
+        Frame {
+            function: short(&function),
+            file: file.as_deref().map(short),
+            line,
+            module,
+            ..Frame::default()
+        }
     }
 
     /// Whether a frame is in the library that comes with the language, or in code that it generates.

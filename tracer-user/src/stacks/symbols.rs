@@ -13,6 +13,12 @@ use super::{Module, RawStack, debug_file, ownership};
 use crate::host::reopening_path;
 use crate::runtimes;
 
+/// Cuts a name or a path from a target to the most that is kept.
+pub(super) fn short(text: &str) -> String {
+    const MAX_CHARACTERS: usize = 4096;
+    text[..text.char_indices().nth(MAX_CHARACTERS).map_or(text.len(), |(end, _)| end)].into()
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Frame {
     /// `module+0xoffset` where there is no name.

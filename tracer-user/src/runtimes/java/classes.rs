@@ -5,6 +5,8 @@ use crate::host::Peek;
 use crate::runtimes::marking::Marks;
 
 const MAX_ANCESTORS: usize = 32;
+/// Of loaders and classes together. More than that is a list that loops.
+const MAX_LISTED: usize = 2 << 20;
 const MAX_FIELD_RUNS: u64 = 1024;
 
 pub enum Shape {
@@ -39,14 +41,16 @@ pub struct Class {
 /// The newest come first.
 pub fn loaders(vm: &Vm, memory: &mut Peek, marks: &mut Marks) -> Option<Vec<Loader>> {
     let (mut next, mut loaders) = (vm.pointer(memory, 0, "ClassLoaderDataGraph::_head"), Vec::new());
+    let mut room = 0..MAX_LISTED;
+    let mut step = || room.next().and(marks.step());
     while let Some(address) = next {
         let (mut class, mut classes) = (vm.pointer(memory, address, "ClassLoaderData::_klasses"), Vec::new());
         while let Some(current) = class {
-            marks.step()?;
+            step()?;
             classes.push(current);
             class = memory.metadata(|memory| vm.pointer(memory, current, "Klass::_next_link"));
         }
-        marks.step()?;
+        step()?;
         let handle = vm.pointer(memory, address, "ClassLoaderData::_class_loader");
         loaders.push(Loader {
             address,

@@ -103,6 +103,9 @@ impl Heap for JavaHeap {
         marker.threads(memory, marks);
         // A loader stays listed until a collection unloads it, and its classes keep nothing alive if it is dead.
         loop {
+            doubtful
+                .iter()
+                .try_for_each(|loader| (0..=loader.classes.len()).try_for_each(|_| marks.step()))?;
             (alive, doubtful) = doubtful.into_iter().partition(|loader| marker.is_in_use(marks, loader));
             if alive.is_empty() {
                 break;
@@ -200,7 +203,8 @@ impl Marker<'_> {
         marks.bytes += bytes;
         match &class.shape {
             Shape::Instance { bytes, runs, is_cleaner } => {
-                for word in stack_words(memory, object + bytes, count * 8).into_iter().take(count as usize) {
+                let frames = stack_words(memory, object + bytes, (count * 8).min(MAX_STACK_BYTES));
+                for word in frames.into_iter().take(count as usize) {
                     marks.step()?;
                     self.meanings(word).for_each(|address| _ = self.guess(memory, marks, address));
                 }

@@ -183,6 +183,7 @@ impl Runtime for Java {
 /// Names some frames in a forged memory, and gives a heap there.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn forged(memory: &mut crate::host::Peek) -> Option<Box<dyn super::Heap>> {
+    Vm::read(memory, &Tables::forged(), 0);
     let vm = Arc::new(Vm::forged(memory));
     for pc in (0x1000..0x10000).step_by(0x1008) {
         methods::interpreted(&vm, memory, pc, pc + 100);

@@ -36,6 +36,11 @@ impl Tables {
         let address = |name: &&str| Some(module.exported(&format!("gHotSpotVM{name}"))?.start);
         Some(Self(VARIABLES.iter().map(address).collect::<Option<Vec<_>>>()?.try_into().ok()?))
     }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn forged() -> Self {
+        Self(std::array::from_fn(|index| 0x1100 + index as u64 * 8))
+    }
 }
 
 pub struct Vm {

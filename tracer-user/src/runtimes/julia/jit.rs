@@ -97,6 +97,11 @@ fn object(memory: &mut Peek, node: u64) -> Option<Vec<u8>> {
     })
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(memory: &mut Peek) {
+    find_node(memory, 0x1000, 0x8000).and_then(|node| object(memory, node));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,6 +9,8 @@ use tracer_ebpf::unwind::{Rule, tag};
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub use heap::forged;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use jit::fuzz as fuzz_jit;
 pub use names::tidy;
 
 use super::{Runtime, Starter, Survey, Target};

@@ -22,7 +22,6 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 /// A file is read in parts of this size, and given up at a longer line or record.
 const PART_BYTES: u64 = 8 << 20;
 const MAX_FUNCTIONS: usize = 2 << 20;
-const MAX_NAME_CHARACTERS: usize = 4096;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Function {
@@ -129,11 +128,7 @@ impl Function {
         };
         let line = self.lines[..self.lines.partition_point(|(start, ..)| *start <= pc)].last();
         let file = line.map(|(_, file, _)| &**file).or(file).map(str::to_owned);
-        Language::Jit.frame(
-            name.chars().take(MAX_NAME_CHARACTERS).collect(),
-            file,
-            line.map(|(.., line)| *line),
-        )
+        Language::Jit.frame(name.into(), file, line.map(|(.., line)| *line))
     }
 }
 
@@ -228,6 +223,13 @@ pub fn fuzz(bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_huge_name_or_path_is_cut() {
+        let long = "é".repeat(100_000);
+        let frame = parse_map(format!("10 10 JS:{long} {long}:1:1\n").as_bytes()).0[0].frame(16);
+        assert_eq!([frame.function, frame.file.unwrap()].map(|text| text.chars().count()), [4096; 2]);
+    }
 
     #[test]
     fn a_huge_file_without_lines_is_given_up() {

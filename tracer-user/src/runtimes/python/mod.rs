@@ -2,7 +2,7 @@
 //! native frames.
 
 mod build;
-pub mod lines;
+mod lines;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -140,6 +140,20 @@ fn interleave(
     }
     stack.extend(calls.into_iter().flatten().map(Item::Frame));
     stack
+}
+
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn fuzz(bytes: &[u8]) {
+    for minor in 9..12 {
+        let build = Build { version: String::new(), minor, layout: None, evaluator: Vec::new() };
+        let mut python = Python { build: build.into(), bias: 0, codes: FxHashMap::default(), code_bytes: 0 };
+        for (head, rest) in bytes.split(|byte| *byte == b'\n').filter_map(<[u8]>::split_first_chunk::<10>) {
+            let word = bytemuck::pod_read_unaligned(&head[2..]);
+            python.learn(bytemuck::pod_read_unaligned(&head[..2]), word, rest);
+            python.frame(Word(word));
+        }
+        lines::line(minor, bytes, 1, 40);
+    }
 }
 
 #[cfg(test)]
