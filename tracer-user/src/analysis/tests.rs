@@ -285,6 +285,13 @@ fn a_leak_of_hugetlb_pages_brings_no_limit_closer() {
     };
     let found = judged(&trace(|t| vec![t], hugetlb));
     assert_eq!((found.verdict, found.seconds_to_limit), (Verdict::Leak, None));
+
+    let mostly = |snapshot: &mut Snapshot| {
+        let now = &mut process(snapshot).account.now;
+        now.hugetlb = now.anonymous / 10 * 9;
+    };
+    let found = judged(&trace(|t| vec![10.0 * t], mostly));
+    assert!(found.seconds_to_limit.is_some_and(|seconds| (seconds - 32.0 * 1024.0).abs() < 300.0));
 }
 
 #[test]

@@ -120,6 +120,11 @@ pub fn explanation(process: &ProcessReport, report: &Report) -> String {
         "With the others that are growing,".into()
     } else if process.filling_bytes_per_s > process.growth_bytes_per_s {
         format!("In all it grows by {}/s, and at that rate", Bytes(process.filling_bytes_per_s as u64))
+    } else if process.filling_bytes_per_s < process.growth_bytes_per_s {
+        format!(
+            "Outside hugetlb pages it grows by {}/s, and at that rate",
+            Bytes(process.filling_bytes_per_s as u64)
+        )
     } else {
         "At this rate".into()
     };

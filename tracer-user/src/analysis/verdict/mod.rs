@@ -206,12 +206,14 @@ fn committed_trend(samples: &[Sample]) -> Trend {
     trend::classify(&series(samples, samples.iter().map(|sample| sample.committed as f64)), NOISE)
 }
 
-/// `rate`, unless the kernel's own counters rise clearly faster, or the growth is in hugetlb pages, which were set
-/// aside beforehand.
+/// `rate`, unless the kernel's own counters rise clearly faster, or most of the growth is in hugetlb pages, which
+/// were set aside beforehand.
 pub fn filling_rate(history: &ProcessHistory, rate: f64) -> f64 {
     let samples = judged_samples(history);
-    if samples.first().zip(samples.last()).is_some_and(|(first, last)| last.hugetlb > first.hugetlb) {
-        let others = samples.iter().map(|sample| sample.committed as f64 - sample.hugetlb as f64);
+    let rise = |part: fn(&Sample) -> f64| samples.last().map_or(0.0, |last| part(last) - part(&samples[0]));
+    if rise(|sample| sample.hugetlb as f64) > rise(|sample| sample.live as f64).max(0.0) / 2.0 {
+        let others =
+            samples.iter().map(|sample| sample.live as f64 + sample.free as f64 - sample.hugetlb as f64);
         let others = trend::classify(&series(samples, others), NOISE);
         return if others.is_growing() { others.rate } else { 0.0 };
     }
