@@ -1,6 +1,10 @@
 //! A target does and prints the same, traced or not, and the trace carries on or says that it could not.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -80,15 +84,36 @@ fn an_allocator_that_switches_stacks_gets_no_probes_and_the_report_says_why() {
     );
 }
 
+/// Whether the code of a library of one page differs from its file's.
+fn has_breakpoints(target: &Target, library: Workload) -> bool {
+    let (path, process) = (library.path().canonicalize().unwrap(), format!("/proc/{}", target.pid()));
+    let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
+    let line =
+        maps.lines().find(|line| line.contains("r-xp") && line.ends_with(path.to_str().unwrap())).unwrap();
+    let page = |file: &Path, at: &str| {
+        let mut bytes = [0; 4096];
+        fs::File::open(file)
+            .unwrap()
+            .read_exact_at(&mut bytes, u64::from_str_radix(at, 16).unwrap())
+            .unwrap();
+        bytes
+    };
+    page(format!("{process}/mem").as_ref(), line.split('-').next().unwrap())
+        != page(&path, line.split(' ').nth(2).unwrap())
+}
+
 #[test]
 fn an_allocator_loses_its_probes_at_the_exec_of_a_program_that_could_switch_stacks_in_it() {
     let mut command = Command::new("sh");
     command.args(["-c", "echo ready; read line; exec $0"]).arg(Workload::SwitchingHook.path());
     let mut target = Target::start(command.env("LD_PRELOAD", Workload::Hooked.path()));
     let tracer = Tracer::attach(&[&target], &["--mode", "exact"]);
+    assert!(has_breakpoints(&target, Workload::Hooked));
     target.go();
     target.read_until("ready");
-    std::thread::sleep(Duration::from_secs(if std::env::var_os("SLOW_MACHINE").is_some() { 10 } else { 2 }));
+    eventually(
+        || if has_breakpoints(&target, Workload::Hooked) { Err("it has probes".into()) } else { Ok(()) },
+    );
     target.go();
     target.wait_until_done();
     let report = tracer.stop();
@@ -122,17 +147,46 @@ fn forked_children_do_not_keep_the_breakpoints() {
     target.finish();
 }
 
-#[test]
-fn ctrl_z_takes_the_heap_probes_off_until_the_tracer_is_continued() {
-    let (mut busy, mut idle) = (awkward("until_told"), awkward("bad_alloc"));
-    busy.go();
-    busy.read_until("working");
-    let tracer = Tracer::attach(&[&busy, &idle], &["--max-overhead", "100%"]);
+fn suspend(tracer: &Tracer) {
     tracer.signal(Signal::SIGTSTP);
     eventually(|| {
         let status = fs::read_to_string(format!("/proc/{}/status", tracer.pid())).unwrap();
         if status.contains("(stopped)") { Ok(()) } else { Err(status) }
     });
+}
+
+/// If it ended while its command was stopped, the kernel would hang that up.
+#[test]
+fn ctrl_z_stops_a_tracer_that_is_writing_its_report() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, pipe] = ["first.txt", "pipe.txt"].map(|name| folder.path().join(name));
+    nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    // A pipe that is full keeps the tracer waiting.
+    let mut end =
+        fs::File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&pipe).unwrap();
+    while end.write(&[0; 4096]).is_ok() {}
+    let target = Target::start(&mut Workload::Simple.command());
+    let mut command = leakbpf();
+    command.args(["-p", &target.pid().to_string(), "-o"]).arg(&first).arg("-o").arg(&pipe);
+    let tracer = Tracer::start(command.process_group(0));
+    tracer.signal(Signal::SIGINT);
+    eventually(|| fs::metadata(&first).map(drop).map_err(|error| error.to_string()));
+    suspend(&tracer);
+    while end.read(&mut [0; 4096]).is_ok() {}
+    tracer.signal(Signal::SIGCONT);
+    assert!(tracer.wait().status.success());
+}
+
+#[test]
+fn ctrl_z_takes_the_heap_probes_off_until_the_tracer_is_continued() {
+    let (mut busy, mut idle) = (awkward("until_told"), awkward("bad_alloc"));
+    busy.go();
+    busy.read_until("working");
+    let pids = format!("{},{}", busy.pid(), idle.pid());
+    let tracer = Tracer::start(
+        leakbpf().args(["--format", "json", "--max-overhead", "100%", "-p", &pids]).process_group(0),
+    );
+    suspend(&tracer);
     // It checks that its allocator has no breakpoints.
     busy.go();
     assert_eq!(busy.read_until("done"), ["sum 20"]);

@@ -12,11 +12,17 @@ pub struct Terminal(TempDir);
 
 impl Terminal {
     pub fn start(arguments: &str) -> Self {
+        Self::start_after(":", arguments)
+    }
+
+    /// A leakbpf that stops is continued at the next line of input.
+    fn start_after(setup: &str, arguments: &str) -> Self {
         let terminal = Self(tempfile::tempdir().unwrap());
         let (program, folder) = (leakbpf().get_program().display().to_string(), terminal.0.path().display());
         let script = format!(
-            r#"cd {folder}; unset SUDO_UID; export TMPDIR={folder}; before=$(stty -g); sh -c 'echo $$ >pid; exec env --default-signal=HUP "$@"' sh {program} {arguments}
-            echo "status $?"; [ "$before" = "$(stty -g)" ] && echo restored; exec sleep 120"#
+            r#"{setup}; cd {folder}; unset SUDO_UID; export TMPDIR={folder}; before=$(stty -g); sh -c 'echo $$ >pid; exec env --default-signal=HUP "$@"' sh {program} {arguments}
+            status=$?; [ $status = 148 ] && {{ echo suspended; read line; fg; status=$?; }}
+            echo "status $status"; [ "$before" = "$(stty -g)" ] && echo restored; exec sleep 120"#
         );
         terminal.tmux(&["-f", "/dev/null", "new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", &script]);
         terminal
@@ -136,20 +142,25 @@ fn every_way_out_restores_the_terminal_and_gives_the_report() {
 
 #[test]
 fn a_suspension_gives_the_terminal_back_until_it_is_continued() {
+    let terminal =
+        Terminal::start_after("set -m", &format!("top {}", crate::recordings::version_1().display()));
+    terminal.wait_for("recording of");
+    terminal.signal(Signal::SIGTSTP);
+    terminal.wait_for("suspended");
+    assert_eq!(terminal.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"]).trim(), "0 1");
+    terminal.press(&["Enter"]);
+    terminal.wait_for("recording of");
+    terminal.press(&["q"]);
+    terminal.wait_until_restored();
+}
+
+#[test]
+fn without_a_shell_that_could_continue_it_a_suspension_does_not_stop_it() {
     let terminal = Terminal::start(&format!("top {}", crate::recordings::version_1().display()));
     terminal.wait_for("recording of");
     terminal.signal(Signal::SIGTSTP);
-    eventually(|| {
-        let state = terminal.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"]);
-        if state.trim() == "0 1" { Ok(()) } else { Err(state) }
-    });
-    // The first can come before it has stopped.
-    eventually(|| {
-        terminal.signal(Signal::SIGCONT);
-        let screen = terminal.tmux(&["capture-pane", "-p"]);
-        if screen.contains("recording of") { Ok(()) } else { Err(screen) }
-    });
-    terminal.press(&["q"]);
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    terminal.signal(Signal::SIGTERM);
     terminal.wait_until_restored();
 }
 

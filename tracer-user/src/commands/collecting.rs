@@ -2,10 +2,9 @@
 
 use std::sync::mpsc::{Sender, channel, sync_channel};
 use std::thread::JoinHandle;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use nix::sys::signal::{SIGSTOP, raise};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -14,7 +13,7 @@ use crate::analysis::About;
 use crate::cli::{Mode, ProbingOptions};
 use crate::collector::{Collector, Order, Update};
 use crate::host::group::{self, Group};
-use crate::host::{self, Fields, limits};
+use crate::host::{self, Fields, limits, suspension};
 use crate::ledger::Filter;
 use crate::probes::{self, Probes, Streams};
 
@@ -85,12 +84,14 @@ impl Collecting {
 
     /// Stops this process as Ctrl-Z asks, once that costs no target more than its budget.
     pub fn suspend(&self) {
-        let (asker, answers) = sync_channel(0);
-        // A collector that has ended needs no pause.
-        if self.orders.send(Order::Pause(asker)).is_ok() {
-            let _ = answers.recv();
-        }
-        suspend();
+        suspension::suspend_after(|| {
+            let (asker, answers) = sync_channel(0);
+            // A collector that has ended needs no pause.
+            if self.orders.send(Order::Pause(asker)).is_ok() {
+                let _ = answers.recv();
+            }
+            answers
+        });
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -104,13 +105,8 @@ impl Collecting {
     }
 }
 
-/// Returns when this process has been continued.
-pub fn suspend() {
-    let _ = raise(SIGSTOP);
-}
-
 /// What a signal asks for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Request {
     Report,
     Suspension,
@@ -139,6 +135,14 @@ impl Signals {
             .map(|(kind, request)| Ok((signal(kind)?, request)))
             .collect::<std::io::Result<_>>()
             .map(Self)
+    }
+
+    /// For when nobody will call `next` again. A tracer that went on and ended while its command was stopped would
+    /// leave that in an orphaned group, which the kernel hangs up.
+    pub async fn leave_suspensions_to_the_kernel(&mut self) {
+        suspension::stop_catching(false);
+        self.0.retain(|(_, request)| *request == Request::Suspension);
+        suspension::stop_catching(tokio::time::timeout(Duration::from_millis(1), self.next()).await.is_ok());
     }
 
     pub async fn next(&mut self) -> Request {

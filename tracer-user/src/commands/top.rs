@@ -11,7 +11,7 @@ use super::recordings;
 use super::reporter::Reporter;
 use super::tracing::{Tracing, timer};
 use crate::cli::{TopOptions, TraceOptions};
-use crate::host::file;
+use crate::host::{file, suspension};
 use crate::top::{Screen, View};
 use crate::units::Seconds;
 
@@ -41,12 +41,13 @@ fn recorded(options: &TopOptions) -> Result<ExitCode> {
         while tokio::select! {
             request = signals.next() => match request {
                 Request::Report => false,
-                Request::Suspension => screen.leave_during(collecting::suspend),
+                Request::Suspension => screen.leave_during(|| suspension::suspend_after(|| ())),
             },
             goes_on = screen.serve(&mut view) => goes_on,
         } {}
     });
     drop(screen);
+    runtime.block_on(signals.leave_suspensions_to_the_kernel());
     let has_files = !options.trace.output.outputs.is_empty();
     Ok(if has_files { reporter.finish(&view.report, &[&view.report]) } else { ExitCode::SUCCESS })
 }
@@ -65,6 +66,7 @@ fn live(options: &TraceOptions) -> Result<ExitCode> {
         while let Some(update) = tracing.collecting.updates.recv().await {
             tracing.session.absorb(update);
         }
+        tracing.signals.leave_suspensions_to_the_kernel().await;
     });
     let status = tracing.finish();
     log.iter().for_each(|(_, path)| log::info!("the command's output is in {}", path.display()));

@@ -37,7 +37,7 @@ async fn supervise(options: &TraceOptions, tracing: &mut Tracing) {
             _ = deadline.tick(), if !collecting.is_stopping() => collecting.stop(),
             update = collecting.updates.recv() => match update {
                 Some(update) => session.absorb(update),
-                None => return,
+                None => return signals.leave_suspensions_to_the_kernel().await,
             },
             _ = interim.tick(), if !collecting.is_stopping() => {
                 console::clear_status();

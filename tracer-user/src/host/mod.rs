@@ -17,6 +17,7 @@ mod memory_files;
 mod peek;
 mod process;
 mod root;
+pub mod suspension;
 mod user;
 
 use std::ffi::OsStr;
