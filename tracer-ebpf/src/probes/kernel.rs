@@ -138,7 +138,8 @@ pub fn current_ids() -> (u32, u32) {
 
 #[inline(always)]
 pub fn session() -> Option<&'static mut Session> {
-    // SAFETY: the map outlives the program, and each field has one writer, or writers of the same value.
+    // SAFETY: the map outlives the program, and each field is an aligned word that is written whole. Only
+    // `victim_thread` can have writers that differ, and the loser's kill then shows as a plain SIGKILL.
     SESSION.get_ptr_mut(0).map(|session| unsafe { &mut *session })
 }
 
