@@ -77,6 +77,22 @@ pub struct Merger {
     present: HashSet<String>,
 }
 
+/// A script's or a server's many small helpers would otherwise bury the process that the user asked about.
+fn mark_passing(processes: &mut [ProcessReport]) {
+    const NOTABLE_HELD: u64 = 1 << 20;
+    /// Loading a program's libraries takes some of this.
+    const NOTABLE_RISE: u64 = 16 << 20;
+    let longest = processes.iter().map(|process| process.duration_s).fold(0.0, f64::max);
+    for process in processes {
+        process.is_passing = process.verdict == Verdict::Inconclusive
+            && !process.is_suspect()
+            && process.ended.is_some()
+            && process.duration_s < longest / 2.0
+            && process.telling().held_bytes() < NOTABLE_HELD
+            && process.peak.rss_bytes.saturating_sub(process.rss_start_bytes) < NOTABLE_RISE;
+    }
+}
+
 /// Slurm knows a host by the first part of its name.
 fn short(host: &str) -> &str {
     host.split('.').next().unwrap_or(host)
@@ -159,9 +175,11 @@ impl Merger {
             report.quality.truncated_stacks += 1;
             report.quality.truncated_bytes += site.retained_bytes;
         }
+        mark_passing(&mut report.processes);
         report.processes.sort_by_cached_key(|process| {
             (
                 !process.is_suspect(),
+                process.is_passing,
                 process.verdict,
                 -process.growth_bytes_per_s,
                 Reverse(process.telling().held_bytes()),
@@ -262,6 +280,28 @@ fn causes(processes: &[ProcessReport]) -> Vec<Cause> {
 mod tests {
     use super::*;
     use crate::analysis::tests::trace;
+    use crate::output::Document;
+
+    #[test]
+    fn a_short_lived_helper_ranks_below_a_stable_process_unless_it_took_much() {
+        for (helper_bytes, first) in [(100 << 10, "app"), (50 << 20, "helper")] {
+            let add_helper = |snapshot: &mut crate::ledger::Snapshot| {
+                if snapshot.time.0 == 250 {
+                    let mut helper =
+                        crate::analysis::tests::snapshot(250, &[helper_bytes]).processes.remove(0);
+                    (helper.id.image, helper.name) = (2, "helper".into());
+                    helper.ended = Some(crate::ledger::Ending::Exit(0));
+                    snapshot.processes.push(helper);
+                }
+            };
+            let report =
+                crate::analysis::report(&trace(|_| vec![0.05], add_helper), &Suppressions::default());
+            let mut text = Vec::new();
+            report.write(crate::output::Format::Text, Default::default(), &mut text).unwrap();
+            assert_eq!((report.processes.len(), report.processes[0].comm.as_str()), (2, first));
+            assert!(text.starts_with(first.as_bytes()));
+        }
+    }
 
     /// A host for each rate, with one rank that leaks that many MiB a second.
     fn merged(rates: &[f64]) -> Report {

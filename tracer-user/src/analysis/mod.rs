@@ -101,6 +101,7 @@ fn process(
         seconds_to_limit: None,
         filling_bytes_per_s: verdict::filling_rate(history, judgement.rate) as i64,
         is_climbing: judgement.is_climbing,
+        is_passing: false,
         outlier: false,
         traced: !matches!(latest.heap_probes, HeapProbes::Watched | HeapProbes::NoRights),
         duration_s: latest.time.seconds() - latest.started.seconds(),

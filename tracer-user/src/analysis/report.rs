@@ -116,6 +116,9 @@ pub struct ProcessReport {
     /// It grows steadily, whatever the verdict.
     #[serde(skip)]
     pub is_climbing: bool,
+    /// It came and went beside a process that lasted longer, took little memory, and says nothing.
+    #[serde(skip)]
+    pub is_passing: bool,
     /// It grows far faster than most of the same program in its job.
     pub outlier: bool,
     /// Probes were on it, and so it can have sites.

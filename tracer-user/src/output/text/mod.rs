@@ -18,6 +18,7 @@ use crate::units::Bytes;
 /// Processes beyond these, and small ones with nothing to show, get a line each.
 const DETAILED_PROCESSES: usize = 3;
 const LISTED_PROCESSES: usize = 20;
+const LISTED_PASSING: usize = 5;
 const AUDIT_FINDINGS: usize = 3;
 
 pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> {
@@ -52,10 +53,11 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
     let size = |process: &ProcessReport| {
         held(process).max(process.peak.rss_bytes.saturating_sub(process.rss_start_bytes))
     };
-    let largest = report.processes.iter().map(size).max().unwrap_or(0);
+    let largest = report.processes.iter().filter(|process| !process.is_passing).map(size).max().unwrap_or(0);
     let mut room = 0..DETAILED_PROCESSES;
     let (detailed, others): (Vec<_>, Vec<_>) = report.processes.iter().partition(|process| {
-        (process.verdict < Verdict::Inconclusive || size(process) >= largest / 4) && room.next().is_some()
+        let is_large = !process.is_passing && size(process) >= largest / 4;
+        (process.verdict < Verdict::Inconclusive || is_large) && room.next().is_some()
     });
     for process in detailed {
         writeln!(to, "{}", headline(process))?;
@@ -63,7 +65,9 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
     }
     if !others.is_empty() {
         writeln!(to, "Other processes (JSON has them all)")?;
-        for process in others.iter().take(LISTED_PROCESSES) {
+        let lasting = others.iter().filter(|process| !process.is_passing).count();
+        let listed = LISTED_PROCESSES.min(lasting + LISTED_PASSING);
+        for process in others.iter().take(listed) {
             let held = Bytes(held(process));
             let first = process
                 .findings
@@ -77,7 +81,7 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
                 first.unwrap_or_default()
             )?;
         }
-        if let Some(rest) = others.len().checked_sub(LISTED_PROCESSES).filter(|rest| *rest > 0) {
+        if let Some(rest) = others.len().checked_sub(listed).filter(|rest| *rest > 0) {
             writeln!(to, "  and {rest} more")?;
         }
         writeln!(to)?;
