@@ -79,14 +79,13 @@ pub struct Merger {
 
 /// A script's or a server's many small helpers would otherwise bury the process that the user asked about.
 fn mark_passing(processes: &mut [ProcessReport]) {
-    const NOTABLE_HELD: u64 = 1 << 20;
+    const NOTABLE_HELD: u64 = 4 << 20;
     /// Loading a program's libraries takes some of this.
     const NOTABLE_RISE: u64 = 16 << 20;
     let longest = processes.iter().map(|process| process.duration_s).fold(0.0, f64::max);
     for process in processes {
         process.is_passing = process.verdict == Verdict::Inconclusive
             && !process.is_suspect()
-            && process.ended.is_some()
             && process.duration_s < longest / 2.0
             && process.telling().held_bytes() < NOTABLE_HELD
             && process.peak.rss_bytes.saturating_sub(process.rss_start_bytes) < NOTABLE_RISE;

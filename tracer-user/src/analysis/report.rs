@@ -116,7 +116,7 @@ pub struct ProcessReport {
     /// It grows steadily, whatever the verdict.
     #[serde(skip)]
     pub is_climbing: bool,
-    /// It came and went beside a process that lasted longer, took little memory, and says nothing.
+    /// It was seen far more briefly than another process, took little memory, and says nothing.
     #[serde(skip)]
     pub is_passing: bool,
     /// It grows far faster than most of the same program in its job.
