@@ -14,6 +14,8 @@ use super::origins::OriginId;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use crate::ids::{Address, PAGE_SIZE, Span, intersection, length};
 
+/// The last scan found the page no longer shared. Either a relative wrote to it, or a fault's record is still to come.
+pub const UNSHARED: u8 = 1 << 5;
 /// The page came into use during the trace.
 pub const NEW: u8 = 1 << 6;
 /// The page was shared with a relative, and a write has copied it.
@@ -46,7 +48,7 @@ struct Chunk {
     heir: Option<(OriginId, Range<usize>)>,
     /// The last scan found new pages that had no heir. The record of what brought them may be just behind it.
     has_orphans: bool,
-    /// Since the last scan, a fault here has copied a shared page.
+    /// Since the last scan, a fault here that stands for others has copied a shared page.
     is_copying: bool,
     is_stale: bool,
 }
@@ -116,7 +118,13 @@ impl Pages {
         let chunk = self.chunk(address);
         chunk.set(index(address), page);
         chunk.is_stale = true;
-        chunk.is_copying |= page.has(COPIED);
+    }
+
+    /// Takes note that the fault at `address` stands for others that were not recorded.
+    pub fn mark_sampled(&mut self, address: Address) {
+        if self.get(address).has(COPIED) {
+            self.chunk(address).is_copying = true;
+        }
     }
 
     /// Gives `origin` the unused pages just under `address`, as far down as `floor`, for when they are touched.
@@ -237,8 +245,11 @@ impl Pages {
                         Page { flags: flags | NEW, origin: before.origin.or(heir.map(|heir| heir.0)) }
                     }
                     // Where faults are sampled, the pages beside one that was copied have been copied too.
-                    (_, RESIDENT) if before.has(COPY_ON_WRITE) && copier.is_some() => {
+                    (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copier.is_some() => {
                         Page { flags: flags | COPIED, origin: copier.flatten() }
+                    }
+                    (_, RESIDENT) if before.has(COPY_ON_WRITE) => {
+                        Page { flags: flags | UNSHARED | before.flags & (NEW | COPIED), ..before }
                     }
                     _ => Page { flags: flags | before.flags & (NEW | COPIED), ..before },
                 };

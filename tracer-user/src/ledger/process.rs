@@ -9,7 +9,7 @@ use super::blocks::{Block, Blocks};
 use super::faults::Faults;
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
-use super::pages::{COPIED, NEW, Page, Pages};
+use super::pages::{COPIED, NEW, Page, Pages, UNSHARED};
 use super::recently_freed::RecentlyFreed;
 use super::regions::{Owner, Region, Regions};
 use super::sampling::Sampling;
@@ -138,7 +138,10 @@ impl Process {
             }
             Change::Faulted { address, is_write, was_mapped, toucher, weight } => {
                 self.faults.count(toucher, weight);
-                self.fault(address, is_write, was_mapped, toucher)
+                self.fault(address, is_write, was_mapped, toucher);
+                if weight > 1 {
+                    self.pages.mark_sampled(address);
+                }
             }
             Change::Requested { span, by } => {
                 let origin = self.origins.id(self.threads.booked(by));
@@ -275,7 +278,7 @@ impl Process {
                     .pages
                     .set(address, Page { flags: before.flags ^ (SWAPPED | RESIDENT), ..before });
             }
-            _ if is_write && was_mapped && before.has(COPY_ON_WRITE) => RESIDENT | COPIED,
+            _ if is_write && was_mapped && before.has(COPY_ON_WRITE | UNSHARED) => RESIDENT | COPIED,
             // Only the protection was in the way.
             _ if was_mapped && (before.is_private_resident() || !is_write) => return,
             // Reading untouched memory maps the kernel's page of zeros, which costs nothing.

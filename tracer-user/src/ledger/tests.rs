@@ -330,6 +330,33 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
 }
 
 #[test]
+fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
+    for (weight, copies) in [(1, 2), (4, 9)] {
+        let mut subject = Subject::new();
+        subject.apply([map(pages(0, 10), by(1, 1))]);
+        subject.apply((0..10).map(|index| write(pages(index, 1).start, by(1, 1))));
+        let child = ProcessId { pid: Pid(2), image: 2 };
+        subject.0.start(child, Time(1), "child".into(), Start::Forked { parent: ID });
+        let copy = |index| Change::Faulted {
+            address: pages(index, 1).start,
+            is_write: true,
+            was_mapped: true,
+            weight,
+            toucher: Toucher::Program(by(2, 5)),
+        };
+        // Only the last page is still shared. The second fault came while the scan was under way.
+        let found = [vec![page::RESIDENT; 9], vec![page::RESIDENT | page::COPY_ON_WRITE]].concat();
+        let census =
+            Census { scans: vec![Scan { start: pages(0, 1).start, pages: found }], ..Census::default() };
+        for change in [copy(0), Change::Census(Box::new(census)), copy(1)] {
+            subject.0.apply(child, Time(1), change);
+        }
+        let child = subject.0.snapshot(Time(2), true).processes.remove(1);
+        assert_eq!(child.account.copied_on_write, copies * PAGE_SIZE);
+    }
+}
+
+#[test]
 fn threads_without_end_are_booked_together_and_no_byte_is_lost() {
     let mut subject = Subject::new();
     for tid in 1..=10_000 {
