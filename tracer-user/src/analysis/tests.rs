@@ -174,6 +174,25 @@ fn memory_freed_on_the_way_out_shows_at_the_peak() {
 }
 
 #[test]
+fn the_text_leaves_out_a_tiny_finding_only_beside_a_large_one() {
+    use crate::output::{Document, Format, Style};
+    for (rate, is_shown) in [(1.0, false), (0.001, true)] {
+        let mut trace = trace(|t| vec![rate * t, 0.0002], |_| ());
+        let mut other = stack(&["tiny"]);
+        Arc::make_mut(&mut other.frames[0]).line = Some(99);
+        trace.names.insert(StackId(2), other);
+        let mut text = Vec::new();
+        report(&trace, &Suppressions::default()).write(Format::Text, Style::default(), &mut text).unwrap();
+        let text = String::from_utf8(text).unwrap();
+        assert_eq!(
+            (text.contains("tiny"), text.contains("1 lesser finding")),
+            (is_shown, !is_shown),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn stacks_through_one_line_are_one_finding() {
     let mut trace = trace(|t| vec![t, 2.0 * t, 3.0 * t], |_| ());
     trace.names.insert(StackId(1), stack(&["keep", "left"]));

@@ -11,6 +11,8 @@ use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// Every program touches a few pages of its stack and data, which is noise beside any real finding.
 const SMALLEST_PAGES_FINDING: u64 = 64 << 10;
+/// A finding under that size is also noise if the first is so many times larger, unless it grows.
+const DWARFED: u64 = 1000;
 
 pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io::Result<()> {
     let sites =
@@ -22,7 +24,10 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     };
     let (untouched, held): (Vec<_>, Vec<_>) = process.findings.iter().partition(is_untouched);
     let is_noise = |finding: &Finding| {
-        sites(finding)[0].kind == Kind::Pages && finding.retained_bytes < SMALLEST_PAGES_FINDING
+        let is_dwarfed =
+            finding.retained_bytes < held[0].retained_bytes / DWARFED && process.climb_of(finding) == 0;
+        finding.retained_bytes < SMALLEST_PAGES_FINDING
+            && (sites(finding)[0].kind == Kind::Pages || is_dwarfed)
     };
     let shown: Vec<&Finding> = held.iter().copied().filter(|finding| !is_noise(finding)).take(top).collect();
 
