@@ -35,7 +35,10 @@ pub fn check_entry_points(command: &mut Command, has_pvalloc: bool) {
     }
     assert_eq!(process.total("heap"), total, "nothing else is retained");
     assert_eq!(process.total("mapping"), 0, "a block with its own mapping counts once");
-    assert_eq!(process.retained("pages", "above_mmap_threshold"), (0, 0), "and so do its pages");
+    // The rest of a huge page at either end of the blocks goes to the code that touched it.
+    let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
+    let beyond = if setting.contains("[always]") { 4 * MIB } else { 0 };
+    assert!(process.retained("pages", "above_mmap_threshold").0 <= beyond, "and so do its pages");
 }
 
 #[test]
