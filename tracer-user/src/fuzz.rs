@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use crate::allocator::Allocator;
 use crate::analysis::{self, Suppressions, diff};
-use crate::host::{self, Fetch, Forged, Peek, Root};
+use crate::host::{self, Fetch, PageBytes, Pages, Peek, Root};
+use crate::ids::Address;
 use crate::output::{Document, Format, Split, Style};
 use crate::stacks::Module;
 use crate::{arch, probes, recording, runtimes};
@@ -98,13 +99,23 @@ fn text(bytes: &[u8]) {
     assert!(!crate::output::printable(&text).contains(char::is_control));
 }
 
-/// Walks a memory that is `bytes` over and over, and so is full of cycles.
+/// A memory that is the same pages over and over, and so is full of cycles.
+struct Repeated(Vec<u64>);
+
+impl Pages for Repeated {
+    fn read_page(&self, start: Address, _: Fetch, into: &mut PageBytes) -> bool {
+        let bytes: &[u8] = bytemuck::cast_slice(&self.0);
+        into.copy_from_slice(&bytes[start.0 as usize % bytes.len()..][..size_of::<PageBytes>()]);
+        true
+    }
+}
+
 fn heap(bytes: &[u8]) {
-    let words: Vec<u64> =
-        bytes.chunks_exact(2).map(|pair| u16::from_le_bytes([pair[0], pair[1]]).into()).collect();
-    let word = |address: u64| words.get(address as usize / 8 % words.len().max(1)).copied().unwrap_or(0);
     // Most are small, and so make pointers and counts that lead somewhere.
-    let pages = Forged(|address| if word(address) % 61 == 60 { !word(address) } else { word(address) });
+    let words = bytes.chunks_exact(2).map(|pair| u64::from(u16::from_le_bytes([pair[0], pair[1]])));
+    let words = words.map(|word| if word % 61 == 60 { !word } else { word });
+    let count = (bytes.len() / 2).max(1).next_multiple_of(size_of::<PageBytes>() / 8);
+    let pages = Repeated(words.cycle().chain(std::iter::repeat(0)).take(count).collect());
     let mut memory = Peek::new(&pages, 16, Fetch::Nothing);
     runtimes::fuzz_memory(&mut memory);
     host::fuzz_arenas(&mut memory);

@@ -32,7 +32,7 @@ pub use mapped::map;
 pub use maps::Mapping;
 pub use memory::{Memory, PageBytes, file_of, knows_zero_pages, own_vdso};
 pub use memory_files::Whereabouts;
-#[cfg(any(test, feature = "fuzzing"))]
+#[cfg(test)]
 pub use peek::Forged;
 pub use peek::{Fetch, Pages, Peek};
 pub use process::{Fields, Process, inode_in_maps, with_inode};

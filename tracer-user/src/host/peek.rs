@@ -121,10 +121,10 @@ impl<'a> Peek<'a> {
 }
 
 /// Memory for tests: every page is there, and holds what a function gives for each word's address.
-#[cfg(any(test, feature = "fuzzing"))]
+#[cfg(test)]
 pub struct Forged<F>(pub F);
 
-#[cfg(any(test, feature = "fuzzing"))]
+#[cfg(test)]
 impl<F: Fn(u64) -> u64> Pages for Forged<F> {
     fn read_page(&self, start: Address, _: Fetch, into: &mut PageBytes) -> bool {
         for (address, word) in (start.0..).step_by(8).zip(into.chunks_exact_mut(8)) {
