@@ -209,7 +209,13 @@ static void until_told() {
     for (pthread_t thread : threads) pthread_join(thread, nullptr);
     CHECK(sum % 20 == 0);
     sum = 0;
-    for (int index = 0; index < 3; index++) CHECK(memcmp(code[index], functions[index], 64) == 0);
+    // A tracer's child may still be closing the last of its probes.
+    const double deadline = seconds() + 20;
+    for (int index = 0; index < 3; index++)
+        while (memcmp(code[index], functions[index], 64) != 0) {
+            CHECK(seconds() < deadline);
+            usleep(10000);
+        }
 }
 
 int main(int count, char **given) {

@@ -2,6 +2,7 @@
 //! imports aya.
 
 mod attachment;
+mod closer;
 mod drain;
 mod loaded;
 mod offsets;

@@ -9,6 +9,7 @@ use aya::programs::UProbe;
 use aya::programs::uprobe::UProbeScope;
 
 use super::attachment::{Attachment, Link, Registry};
+use super::closer::ClosedApart;
 use super::refusal;
 use super::uprobe_multi::MultiPrograms;
 use crate::allocator::{EntryPoint, Signature};
@@ -101,7 +102,7 @@ impl Uprobes {
             let program = perf_program(ebpf, name)?;
             for point in points {
                 let link = program.attach(point.probe_at.0, file, scope)?;
-                links.push((point.rank, Box::new(program.take_link(link)?) as Link));
+                links.push((point.rank, Box::new(ClosedApart::new(program.take_link(link)?)) as Link));
             }
         }
         // Perf uprobes come off one at a time whoever asks, so the costliest go first.
