@@ -164,6 +164,10 @@ fn it_refuses_to_run_setuid() {
 
 /// An ordinary user with these capabilities alone traces another user's process.
 fn trace_with(capabilities: &str, mode: &str) -> Report {
+    let counts_maps_as_locked =
+        fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("5.10.");
+    let capabilities =
+        &format!("{capabilities}{}", if counts_maps_as_locked { ",+sys_resource" } else { "" });
     let folder = tempfile::tempdir().unwrap();
     let tracer = unprivileged(&folder).get_program().to_owned();
     let program = objcopy(&[], &Workload::Simple.path(), folder.path().join("simple"));

@@ -21,6 +21,10 @@ pub fn raise() -> Inherited {
     }))
 }
 
+pub fn is_locked_memory_limited() -> bool {
+    getrlimit(Resource::RLIMIT_MEMLOCK).is_ok_and(|(soft, _)| soft != RLIM_INFINITY)
+}
+
 pub fn open_files() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft)
 }

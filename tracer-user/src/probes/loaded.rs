@@ -291,10 +291,15 @@ pub fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 pub fn refusal(what: &str, error: &(dyn Error + 'static)) -> anyhow::Error {
     log::debug!("{error}");
     let causes = std::iter::successors(Some(error), |error| (*error).source());
-    let reason = causes.filter_map(|cause| cause.downcast_ref()).next().map(crate::os_reason);
+    let cause = causes.filter_map(|cause| cause.downcast_ref::<std::io::Error>()).next();
+    let may_be_limit = cause.is_some_and(|cause| cause.raw_os_error() == Some(libc::EPERM))
+        && crate::host::limits::is_locked_memory_limited();
+    let limit =
+        if may_be_limit { "on Linux 5.10, give it CAP_SYS_RESOURCE or ulimit -l unlimited; " } else { "" };
+    let reason = cause.map(crate::os_reason);
     let reason = reason.unwrap_or_else(|| error.to_string().lines().next().unwrap_or_default().to_owned());
     anyhow!(
-        "the kernel refuses {what} ({reason}); leakbpf needs Linux 5.10 or later with CONFIG_BPF_EVENTS, \
+        "the kernel refuses {what} ({reason}); {limit}leakbpf needs Linux 5.10 or later with CONFIG_BPF_EVENTS, \
          CONFIG_FTRACE_SYSCALLS and CONFIG_UPROBE_EVENTS, and in a container --privileged; leakbpf doctor tells more"
     )
 }
