@@ -78,8 +78,10 @@ fn at_its_memory_cap_the_collector_keeps_a_sample_and_says_so() {
 #[test]
 fn sampled_faults_still_add_up() {
     let report = trace(Workload::Hog.command().arg("faults"), &["--max-overhead", "0.5%"]);
-    for (function, bytes) in [("touches_a_quarter", 256 * MIB), ("touches_the_rest", 768 * MIB)] {
-        assert_near(function, report.process().retained("pages", function).0, bytes, bytes / 5);
-    }
+    let [rest, quarter] = ["touches_the_rest", "touches_a_quarter"]
+        .map(|function| report.process().retained("pages", function).0);
+    assert_near("both lines", rest + quarter, 1024 * MIB, 1024 * MIB / 100);
+    // At worst one fault in 256 is recorded, and a standard error is then 6% of the quarter. This allows five.
+    assert_near("touches_a_quarter", quarter, 256 * MIB, 256 * MIB * 3 / 10);
     assert!(report.process().sites[0].rest["estimated"] == true);
 }

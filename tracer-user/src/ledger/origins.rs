@@ -16,6 +16,9 @@ impl OriginId {
 pub struct Origin {
     pub by: By,
     pub allocations: u64,
+    /// The faults that brought it a page, estimated from those recorded, and the variance of that.
+    faults: u64,
+    fault_variance: u64,
 }
 
 #[derive(Default)]
@@ -27,7 +30,7 @@ pub struct Origins {
 impl Origins {
     pub fn id(&mut self, by: By) -> OriginId {
         *self.ids.entry(by).or_insert_with(|| {
-            self.all.push(Origin { by, allocations: 0 });
+            self.all.push(Origin { by, allocations: 0, faults: 0, fault_variance: 0 });
             OriginId((self.all.len() as u32).try_into().expect("the list is not empty"))
         })
     }
@@ -36,6 +39,23 @@ impl Origins {
         let id = self.id(by);
         self.all[id.index()].allocations += 1;
         id
+    }
+
+    pub fn count_fault(&mut self, by: By, weight: u64) -> OriginId {
+        let id = self.id(by);
+        self.all[id.index()].faults += weight;
+        self.all[id.index()].fault_variance += weight * (weight - 1);
+        id
+    }
+
+    /// The variance that the sampling of faults gives to a count of pages that `by` has touched.
+    pub fn variance_of_pages(&self, by: By, pages: u64) -> f64 {
+        self.ids.get(&by).map_or(0.0, |id| {
+            let origin = &self.all[id.index()];
+            let (pages, faults) = (pages as f64, origin.faults.max(1) as f64);
+            // With huge pages, one fault brings many.
+            pages * origin.fault_variance as f64 / faults * (pages / faults).max(1.0)
+        })
     }
 
     pub fn by(&self, id: OriginId) -> By {

@@ -2,10 +2,11 @@
 //!
 //! Faults give the news at once but not all of it: one fault can bring 512 pages, and some pages come and go with
 //! none. Scans give the truth, late. A page that a scan finds new goes to the last site that touched its
-//! neighbourhood.
+//! neighbourhood. Where faults are sampled, the recorded ones there share such pages by their weights.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::vec::IntoIter;
 
 use rangemap::RangeSet;
 
@@ -48,8 +49,8 @@ struct Chunk {
     heir: Option<(OriginId, Range<usize>)>,
     /// The last scan found new pages that had no heir. The record of what brought them may be just behind it.
     has_orphans: bool,
-    /// Since the last scan, a fault here that stands for others has copied a shared page.
-    is_copying: bool,
+    /// For each page, how many unrecorded faults its fault stands for, until the next scan.
+    stands_for: Option<Box<[u8; CHUNK_PAGES]>>,
     is_stale: bool,
 }
 
@@ -60,7 +61,7 @@ impl Chunk {
             origins: None,
             heir: None,
             has_orphans: false,
-            is_copying: false,
+            stands_for: None,
             is_stale: false,
         })
     }
@@ -74,6 +75,44 @@ impl Chunk {
         if page.origin.is_some() || self.origins.is_some() {
             self.origins.get_or_insert_with(|| Box::new([None; CHUNK_PAGES]))[index] = page.origin;
         }
+    }
+
+    /// Deals `count` pages, in the order of their addresses, among the sampled faults whose pages have `flag`.
+    fn deal(&self, indexes: Range<usize>, flag: u8, count: usize) -> Vec<OriginId> {
+        let Some(stands_for) = &self.stands_for else { return Vec::new() };
+        let samples: Vec<(OriginId, usize)> = indexes
+            .filter(|&index| stands_for[index] > 0 && self.get(index).has(flag))
+            .filter_map(|index| Some((self.get(index).origin?, usize::from(stands_for[index]))))
+            .collect();
+        let total: usize = samples.iter().map(|(_, weight)| weight).sum();
+        let (mut dealt, mut so_far) = (Vec::new(), 0);
+        for (origin, weight) in samples {
+            so_far += weight;
+            dealt.resize((count * so_far + total / 2) / total, origin);
+        }
+        dealt
+    }
+
+    /// Whom to name for each page that a scan has `found` new, and for each found copied, where faults were sampled.
+    fn stand_ins(&mut self, indexes: Range<usize>, found: &[u8]) -> (IntoIter<OriginId>, IntoIter<OriginId>) {
+        if self.stands_for.is_none() {
+            return Default::default();
+        }
+        let heirs = self.heir.as_ref().map_or(0..0, |(_, range)| range.clone());
+        let (mut new, mut copied) = (0, 0);
+        for (index, &flags) in indexes.clone().zip(found) {
+            let before = self.get(index);
+            new += usize::from(before == Page::default() && flags != 0 && heirs.contains(&index));
+            copied += usize::from(before.has(COPY_ON_WRITE | UNSHARED) && flags == RESIDENT);
+        }
+        let (touchers, copiers) = (self.deal(heirs, NEW, new), self.deal(indexes.clone(), COPIED, copied));
+        self.forget_samples(indexes);
+        (touchers.into_iter(), copiers.into_iter())
+    }
+
+    fn forget_samples(&mut self, indexes: Range<usize>) {
+        self.stands_for.iter_mut().for_each(|stands_for| stands_for[indexes.clone()].fill(0));
+        self.stands_for.take_if(|stands_for| **stands_for == [0; CHUNK_PAGES]);
     }
 }
 
@@ -120,10 +159,11 @@ impl Pages {
         chunk.is_stale = true;
     }
 
-    /// Takes note that the fault at `address` stands for others that were not recorded.
-    pub fn mark_sampled(&mut self, address: Address) {
-        if self.get(address).has(COPIED) {
-            self.chunk(address).is_copying = true;
+    /// Takes note that the fault at `address` stands for `weight` faults, itself among them.
+    pub fn mark_sampled(&mut self, address: Address, weight: u64) {
+        if weight > 1 {
+            let stands_for = self.chunk(address).stands_for.get_or_insert_with(|| Box::new([0; CHUNK_PAGES]));
+            stands_for[index(address)] = u8::try_from(weight - 1).unwrap_or(u8::MAX);
         }
     }
 
@@ -191,6 +231,7 @@ impl Pages {
         let emptied = self.chunks.extract_if(chunk_start(span.start)..span.end, |&start, chunk| {
             let cleared = indexes(start, span);
             chunk.heir.take_if(|(_, range)| cleared.start <= range.start && range.end <= cleared.end);
+            chunk.forget_samples(cleared.clone());
             cleared.for_each(|index| chunk.set(index, Page::default()));
             chunk.heir.is_none() && chunk.flags == [0; CHUNK_PAGES]
         });
@@ -229,8 +270,7 @@ impl Pages {
             }
             let chunk = self.chunk(start);
             (chunk.is_stale, chunk.has_orphans) = (false, false);
-            let copier =
-                std::mem::take(&mut chunk.is_copying).then(|| chunk.heir.as_ref().map(|heir| heir.0));
+            let (mut touchers, mut copiers) = chunk.stand_ins(indexes.clone(), found);
             for (index, &flags) in indexes.zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
                 let page = match (before.flags, flags) {
@@ -242,11 +282,12 @@ impl Pages {
                     (0, _) => {
                         let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
                         chunk.has_orphans |= heir.is_none();
-                        Page { flags: flags | NEW, origin: before.origin.or(heir.map(|heir| heir.0)) }
+                        let toucher = || heir.map(|heir| touchers.next().unwrap_or(heir.0));
+                        Page { flags: flags | NEW, origin: before.origin.or_else(toucher) }
                     }
                     // Where faults are sampled, the pages beside one that was copied have been copied too.
-                    (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copier.is_some() => {
-                        Page { flags: flags | COPIED, origin: copier.flatten() }
+                    (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copiers.len() > 0 => {
+                        Page { flags: flags | COPIED, origin: copiers.next() }
                     }
                     (_, RESIDENT) if before.has(COPY_ON_WRITE) => {
                         Page { flags: flags | UNSHARED | before.flags & (NEW | COPIED), ..before }

@@ -138,10 +138,7 @@ impl Process {
             }
             Change::Faulted { address, is_write, was_mapped, toucher, weight } => {
                 self.faults.count(toucher, weight);
-                self.fault(address, is_write, was_mapped, toucher);
-                if weight > 1 {
-                    self.pages.mark_sampled(address);
-                }
+                self.fault(address, is_write, was_mapped, toucher, weight);
             }
             Change::Requested { span, by } => {
                 let origin = self.origins.id(self.threads.booked(by));
@@ -269,7 +266,7 @@ impl Process {
         }
     }
 
-    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, toucher: Toucher) {
+    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, toucher: Toucher, weight: u64) {
         let (span, region) = self.regions.at(address);
         let before = self.pages.get(address);
         let flags = match region.backing {
@@ -292,7 +289,9 @@ impl Process {
         let is_sampled_heap = region.owner == Owner::Allocator && flags & NEW != 0 && self.samples_heap();
         let origin = match toucher {
             Toucher::Program(_) if is_sampled_heap => before.origin,
-            Toucher::Program(by) | Toucher::Allocator(by) => Some(self.origins.id(self.threads.booked(by))),
+            Toucher::Program(by) | Toucher::Allocator(by) => {
+                Some(self.origins.count_fault(self.threads.booked(by), weight))
+            }
             Toucher::TracedCall(_) => None,
         };
         if let (Toucher::Allocator(_), Some(origin), true) = (toucher, origin, is_sampled_heap) {
@@ -305,6 +304,7 @@ impl Process {
         self.pages.set(address, Page { flags, origin });
         if !(is_sampled_heap && matches!(toucher, Toucher::Program(_))) {
             self.pages.bequeath(&neighbourhood, origin);
+            self.pages.mark_sampled(address, weight);
         }
     }
 

@@ -195,18 +195,21 @@ impl Surveyor<'_> {
                 .tallies
                 .iter_mut()
                 .filter(|((sort, _), _)| *sort == memory)
-                .map(|(_, tally)| tally)
+                .map(|((_, by), tally)| (*by, tally))
                 .collect();
-            let claimed = tallies.iter().map(|tally| tally.count).sum::<u64>() as f64;
+            let claimed = tallies.iter().map(|(_, tally)| tally.count).sum::<u64>() as f64;
             let unclaimed = self.unclaimed_pages.get(&memory).copied().unwrap_or(0) as f64;
             // Each recorded fault can stand for so many, and no more.
             let added_share = (unclaimed / claimed.max(1.0)).min(2.0 * (faults_per_record - 1.0));
-            for tally in tallies {
+            for (by, tally) in tallies {
                 let added = (tally.count as f64 * added_share) as u64;
                 tally.count += added;
                 tally.retained += added * PAGE_SIZE;
                 tally.resident += added * PAGE_SIZE;
-                let margin = (Z * (tally.count as f64 * (faults_per_record - 1.0)).sqrt()) as u64 * PAGE_SIZE;
+                // A site whose recorded faults all stood alone may have had others that were passed over.
+                let least = tally.count as f64 * (faults_per_record - 1.0);
+                let variance = self.process.origins.variance_of_pages(by, tally.count).max(least);
+                let margin = (Z * variance.sqrt()) as u64 * PAGE_SIZE;
                 tally.widen(Interval { below: margin, above: margin });
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::*;
 use crate::ids::{Address, PAGE_SIZE, Pid, StackId, Tid};
@@ -353,6 +354,50 @@ fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
         }
         let child = subject.0.snapshot(Time(2), true).processes.remove(1);
         assert_eq!(child.account.copied_on_write, copies * PAGE_SIZE);
+    }
+}
+
+/// Two lines take turns on the pages of an older pool. Gives what the one with a quarter of them is said to hold.
+fn quarter_of_sampled_pool(count: u64, weight: u64, random: &mut impl Rng) -> Held {
+    let mut subject = Subject::new();
+    let span = pages(0, count);
+    subject.apply([Change::Mapped {
+        span: span.clone(),
+        backing: Backing::Anonymous,
+        mapper: Mapper::Older,
+    }]);
+    let (mut faults, mut recorded) = (0, 0);
+    for index in 0..count {
+        // Sampling begins only once the first faults have proved dear.
+        let weight = if index < count / 16 { 1 } else { weight };
+        if random.next_u64().is_multiple_of(weight) {
+            let (address, toucher) =
+                (pages(index, 1).start, Toucher::Program(by(1, 1 + u32::from(index % 4 > 0))));
+            subject.apply([Change::Faulted { address, is_write: true, was_mapped: false, weight, toucher }]);
+            (faults, recorded) = (faults + weight, recorded + 1);
+        }
+    }
+    let scans = vec![Scan { start: span.start, pages: vec![page::RESIDENT; count as usize] }];
+    subject.apply([
+        Change::Census(Box::new(Census { scans, ..Census::default() })),
+        Change::Cost(Cost { faults_per_record: faults as f64 / f64::from(recorded), ..Cost::default() }),
+    ]);
+    subject.snapshot().sites.into_iter().find(|site| site.id.stack == StackId(1)).unwrap().held
+}
+
+#[test]
+fn the_interval_of_a_site_whose_faults_were_sampled_holds_its_true_size() {
+    const COUNT: u64 = 1 << 15;
+    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    for weight in [2, 16, 256] {
+        let holds = |held: &Held| {
+            let Interval { below, above } = held.interval.unwrap();
+            assert!(above < held.retained, "{weight}: {held:?}");
+            (held.retained - below..held.retained + above).contains(&(COUNT / 4 * PAGE_SIZE))
+        };
+        let hits =
+            (0..100).map(|_| quarter_of_sampled_pool(COUNT, weight, &mut random)).filter(holds).count();
+        assert!(hits >= 90, "with one fault in {weight} recorded, {hits} of 100 intervals held");
     }
 }
 
