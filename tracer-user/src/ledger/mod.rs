@@ -25,6 +25,7 @@ mod pages;
 mod process;
 mod recently_freed;
 mod regions;
+mod samples;
 mod sampling;
 mod snapshot;
 mod survey;

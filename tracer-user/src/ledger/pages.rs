@@ -6,15 +6,17 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::vec::IntoIter;
 
 use rangemap::RangeSet;
 
 use super::Scan;
 use super::origins::OriginId;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
+use super::samples::Samples;
 use crate::ids::{Address, PAGE_SIZE, Span, intersection, length};
 
+/// The last scan found the page new, and no fault of its own is on record.
+pub const GUESSED: u8 = 1 << 4;
 /// The last scan found the page no longer shared. Either a relative wrote to it, or a fault's record is still to come.
 pub const UNSHARED: u8 = 1 << 5;
 /// The page came into use during the trace.
@@ -49,8 +51,7 @@ struct Chunk {
     heir: Option<(OriginId, Range<usize>)>,
     /// The last scan found new pages that had no heir. The record of what brought them may be just behind it.
     has_orphans: bool,
-    /// For each page, how many unrecorded faults its fault stands for, until the next scan.
-    stands_for: Option<Box<[u8; CHUNK_PAGES]>>,
+    samples: Samples,
     is_stale: bool,
 }
 
@@ -61,7 +62,7 @@ impl Chunk {
             origins: None,
             heir: None,
             has_orphans: false,
-            stands_for: None,
+            samples: Samples::default(),
             is_stale: false,
         })
     }
@@ -77,42 +78,31 @@ impl Chunk {
         }
     }
 
-    /// Deals `count` pages, in the order of their addresses, among the sampled faults whose pages have `flag`.
-    fn deal(&self, indexes: Range<usize>, flag: u8, count: usize) -> Vec<OriginId> {
-        let Some(stands_for) = &self.stands_for else { return Vec::new() };
-        let samples: Vec<(OriginId, usize)> = indexes
-            .filter(|&index| stands_for[index] > 0 && self.get(index).has(flag))
-            .filter_map(|index| Some((self.get(index).origin?, usize::from(stands_for[index]))))
-            .collect();
-        let total: usize = samples.iter().map(|(_, weight)| weight).sum();
-        let (mut dealt, mut so_far) = (Vec::new(), 0);
-        for (origin, weight) in samples {
-            so_far += weight;
-            dealt.resize((count * so_far + total / 2) / total, origin);
-        }
-        dealt
+    /// Deals `count` pages among the sampled faults in `indexes` whose own pages have `flag`.
+    fn deal(&self, indexes: &Range<usize>, flag: u8, count: usize) -> Vec<OriginId> {
+        self.samples.deal(count, |index| {
+            self.get(index).origin.filter(|_| indexes.contains(&index) && self.get(index).has(flag))
+        })
     }
 
-    /// Whom to name for each page that a scan has `found` new, and for each found copied, where faults were sampled.
-    fn stand_ins(&mut self, indexes: Range<usize>, found: &[u8]) -> (IntoIter<OriginId>, IntoIter<OriginId>) {
-        if self.stands_for.is_none() {
-            return Default::default();
+    /// Whom to name for each page that a scan has `found` copied, where faults were sampled.
+    fn copiers(&self, indexes: &Range<usize>, found: &[u8]) -> Vec<OriginId> {
+        if self.samples.is_empty() {
+            return Vec::new();
         }
-        let heirs = self.heir.as_ref().map_or(0..0, |(_, range)| range.clone());
-        let (mut new, mut copied) = (0, 0);
-        for (index, &flags) in indexes.clone().zip(found) {
-            let before = self.get(index);
-            new += usize::from(before == Page::default() && flags != 0 && heirs.contains(&index));
-            copied += usize::from(before.has(COPY_ON_WRITE | UNSHARED) && flags == RESIDENT);
-        }
-        let (touchers, copiers) = (self.deal(heirs, NEW, new), self.deal(indexes.clone(), COPIED, copied));
-        self.forget_samples(indexes);
-        (touchers.into_iter(), copiers.into_iter())
+        let is_copied = |&(index, &flags): &(usize, &u8)| {
+            self.get(index).has(COPY_ON_WRITE | UNSHARED) && flags == RESIDENT
+        };
+        self.deal(indexes, COPIED, indexes.clone().zip(found).filter(is_copied).count())
     }
 
-    fn forget_samples(&mut self, indexes: Range<usize>) {
-        self.stands_for.iter_mut().for_each(|stands_for| stands_for[indexes.clone()].fill(0));
-        self.stands_for.take_if(|stands_for| **stands_for == [0; CHUNK_PAGES]);
+    /// Takes the pages that the last scan gave the heir, and shares them among the sampled faults, if there are any.
+    fn share_guesses(&mut self) {
+        let Some((_, heirs)) = self.heir.as_ref().filter(|_| !self.samples.is_empty()) else { return };
+        let guessed: Vec<usize> = heirs.clone().filter(|&index| self.get(index).has(GUESSED)).collect();
+        for (origin, index) in self.deal(heirs, NEW, guessed.len()).into_iter().zip(guessed) {
+            self.set(index, Page { origin: Some(origin), ..self.get(index) });
+        }
     }
 }
 
@@ -159,11 +149,15 @@ impl Pages {
         chunk.is_stale = true;
     }
 
-    /// Takes note that the fault at `address` stands for `weight` faults, itself among them.
-    pub fn mark_sampled(&mut self, address: Address, weight: u64) {
+    /// Takes note that the fault at `address` stands for `weight` faults, itself among them. Its record `is_late`
+    /// if a scan has found the page already.
+    pub fn mark_sampled(&mut self, address: Address, weight: u64, is_late: bool) {
         if weight > 1 {
-            let stands_for = self.chunk(address).stands_for.get_or_insert_with(|| Box::new([0; CHUNK_PAGES]));
-            stands_for[index(address)] = u8::try_from(weight - 1).unwrap_or(u8::MAX);
+            let chunk = self.chunk(address);
+            chunk.samples.insert(index(address), u16::try_from(weight - 1).unwrap_or(u16::MAX), is_late);
+            if is_late {
+                chunk.share_guesses();
+            }
         }
     }
 
@@ -231,7 +225,7 @@ impl Pages {
         let emptied = self.chunks.extract_if(chunk_start(span.start)..span.end, |&start, chunk| {
             let cleared = indexes(start, span);
             chunk.heir.take_if(|(_, range)| cleared.start <= range.start && range.end <= cleared.end);
-            chunk.forget_samples(cleared.clone());
+            chunk.samples.forget(&cleared);
             cleared.for_each(|index| chunk.set(index, Page::default()));
             chunk.heir.is_none() && chunk.flags == [0; CHUNK_PAGES]
         });
@@ -270,7 +264,8 @@ impl Pages {
             }
             let chunk = self.chunk(start);
             (chunk.is_stale, chunk.has_orphans) = (false, false);
-            let (mut touchers, mut copiers) = chunk.stand_ins(indexes.clone(), found);
+            chunk.samples.begin_scan(&indexes);
+            let mut copiers = chunk.copiers(&indexes, found).into_iter();
             for (index, &flags) in indexes.zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
                 let page = match (before.flags, flags) {
@@ -282,8 +277,11 @@ impl Pages {
                     (0, _) => {
                         let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
                         chunk.has_orphans |= heir.is_none();
-                        let toucher = || heir.map(|heir| touchers.next().unwrap_or(heir.0));
-                        Page { flags: flags | NEW, origin: before.origin.or_else(toucher) }
+                        let guessed = if before.origin.is_none() { GUESSED } else { 0 };
+                        Page {
+                            flags: flags | NEW | guessed,
+                            origin: before.origin.or(heir.map(|heir| heir.0)),
+                        }
                     }
                     // Where faults are sampled, the pages beside one that was copied have been copied too.
                     (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copiers.len() > 0 => {
@@ -296,6 +294,7 @@ impl Pages {
                 };
                 chunk.set(index, page);
             }
+            chunk.share_guesses();
         }
         if !span.is_empty() {
             self.mark_known(span);

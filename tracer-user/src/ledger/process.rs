@@ -9,7 +9,7 @@ use super::blocks::{Block, Blocks};
 use super::faults::Faults;
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
-use super::pages::{COPIED, NEW, Page, Pages, UNSHARED};
+use super::pages::{COPIED, GUESSED, NEW, Page, Pages, UNSHARED};
 use super::recently_freed::RecentlyFreed;
 use super::regions::{Owner, Region, Regions};
 use super::sampling::Sampling;
@@ -304,7 +304,7 @@ impl Process {
         self.pages.set(address, Page { flags, origin });
         if !(is_sampled_heap && matches!(toucher, Toucher::Program(_))) {
             self.pages.bequeath(&neighbourhood, origin);
-            self.pages.mark_sampled(address, weight);
+            self.pages.mark_sampled(address, weight, before.has(GUESSED));
         }
     }
 

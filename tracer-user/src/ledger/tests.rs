@@ -358,7 +358,7 @@ fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
 }
 
 /// Two lines take turns on the pages of an older pool. Gives what the one with a quarter of them is said to hold.
-fn quarter_of_sampled_pool(count: u64, weight: u64, random: &mut impl Rng) -> Held {
+fn quarter_of_sampled_pool(count: u64, weight: u64, is_scan_ahead: bool, random: &mut impl Rng) -> Held {
     let mut subject = Subject::new();
     let span = pages(0, count);
     subject.apply([Change::Mapped {
@@ -366,6 +366,11 @@ fn quarter_of_sampled_pool(count: u64, weight: u64, random: &mut impl Rng) -> He
         backing: Backing::Anonymous,
         mapper: Mapper::Older,
     }]);
+    let scan = || {
+        let scans = vec![Scan { start: span.start, pages: vec![page::RESIDENT; count as usize] }];
+        Change::Census(Box::new(Census { scans, ..Census::default() }))
+    };
+    subject.apply(is_scan_ahead.then(scan));
     let (mut faults, mut recorded) = (0, 0);
     for index in 0..count {
         // Sampling begins only once the first faults have proved dear.
@@ -377,9 +382,8 @@ fn quarter_of_sampled_pool(count: u64, weight: u64, random: &mut impl Rng) -> He
             (faults, recorded) = (faults + weight, recorded + 1);
         }
     }
-    let scans = vec![Scan { start: span.start, pages: vec![page::RESIDENT; count as usize] }];
     subject.apply([
-        Change::Census(Box::new(Census { scans, ..Census::default() })),
+        scan(),
         Change::Cost(Cost { faults_per_record: faults as f64 / f64::from(recorded), ..Cost::default() }),
     ]);
     subject.snapshot().sites.into_iter().find(|site| site.id.stack == StackId(1)).unwrap().held
@@ -389,15 +393,18 @@ fn quarter_of_sampled_pool(count: u64, weight: u64, random: &mut impl Rng) -> He
 fn the_interval_of_a_site_whose_faults_were_sampled_holds_its_true_size() {
     const COUNT: u64 = 1 << 15;
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    for weight in [2, 16, 256] {
+    for (weight, is_scan_ahead) in [(2, false), (16, false), (256, false), (2, true), (16, true), (256, true)]
+    {
         let holds = |held: &Held| {
             let Interval { below, above } = held.interval.unwrap();
             assert!(above < held.retained, "{weight}: {held:?}");
             (held.retained - below..held.retained + above).contains(&(COUNT / 4 * PAGE_SIZE))
         };
-        let hits =
-            (0..100).map(|_| quarter_of_sampled_pool(COUNT, weight, &mut random)).filter(holds).count();
-        assert!(hits >= 90, "with one fault in {weight} recorded, {hits} of 100 intervals held");
+        let hits = (0..100)
+            .map(|_| quarter_of_sampled_pool(COUNT, weight, is_scan_ahead, &mut random))
+            .filter(holds)
+            .count();
+        assert!(hits >= 90, "{hits} of 100 held, at weight {weight}; scan ahead: {is_scan_ahead}");
     }
 }
 
