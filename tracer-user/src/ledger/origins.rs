@@ -19,6 +19,8 @@ pub struct Origin {
     /// The faults that brought it a page, estimated from those recorded, and the variance of that.
     faults: u64,
     fault_variance: u64,
+    /// The most faults that one of its records has stood for.
+    heaviest: u64,
 }
 
 #[derive(Default)]
@@ -30,7 +32,7 @@ pub struct Origins {
 impl Origins {
     pub fn id(&mut self, by: By) -> OriginId {
         *self.ids.entry(by).or_insert_with(|| {
-            self.all.push(Origin { by, allocations: 0, faults: 0, fault_variance: 0 });
+            self.all.push(Origin { by, allocations: 0, faults: 0, fault_variance: 0, heaviest: 1 });
             OriginId((self.all.len() as u32).try_into().expect("the list is not empty"))
         })
     }
@@ -43,8 +45,10 @@ impl Origins {
 
     pub fn count_fault(&mut self, by: By, weight: u64) -> OriginId {
         let id = self.id(by);
-        self.all[id.index()].faults += weight;
-        self.all[id.index()].fault_variance += weight * (weight - 1);
+        let origin = &mut self.all[id.index()];
+        origin.faults += weight;
+        origin.fault_variance += weight * (weight - 1);
+        origin.heaviest = origin.heaviest.max(weight);
         id
     }
 
@@ -52,9 +56,11 @@ impl Origins {
     pub fn variance_of_pages(&self, by: By, pages: u64) -> f64 {
         self.ids.get(&by).map_or(0.0, |id| {
             let origin = &self.all[id.index()];
-            let (pages, faults) = (pages as f64, origin.faults.max(1) as f64);
             // With huge pages, one fault brings many.
-            pages * origin.fault_variance as f64 / faults * (pages / faults).max(1.0)
+            let pages_per_fault = (pages as f64 / origin.faults.max(1) as f64).max(1.0);
+            // Where pages have gone again, those that stay are taken to be the most coarsely sampled.
+            let most = pages as f64 / pages_per_fault * (origin.heaviest - 1) as f64;
+            (origin.fault_variance as f64).min(most) * pages_per_fault.powi(2)
         })
     }
 

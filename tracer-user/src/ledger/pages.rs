@@ -12,7 +12,7 @@ use rangemap::RangeSet;
 use super::Scan;
 use super::origins::OriginId;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
-use super::samples::Samples;
+use super::samples::{Sample, Samples};
 use crate::ids::{Address, PAGE_SIZE, Span, intersection, length};
 
 /// The last scan found the page new, and no fault of its own is on record.
@@ -79,14 +79,13 @@ impl Chunk {
     }
 
     /// Deals `count` pages among the sampled faults in `indexes` whose own pages have `flag`.
-    fn deal(&self, indexes: &Range<usize>, flag: u8, count: usize) -> Vec<OriginId> {
-        self.samples.deal(count, |index| {
-            self.get(index).origin.filter(|_| indexes.contains(&index) && self.get(index).has(flag))
-        })
+    fn deal(&self, indexes: &Range<usize>, flag: u8, count: usize) -> Vec<Option<OriginId>> {
+        let dealt = self.samples.deal(count, indexes.clone(), |index| self.get(index).has(flag));
+        dealt.into_iter().map(|index| self.get(index).origin).collect()
     }
 
     /// Whom to name for each page that a scan has `found` copied, where faults were sampled.
-    fn copiers(&self, indexes: &Range<usize>, found: &[u8]) -> Vec<OriginId> {
+    fn copiers(&self, indexes: &Range<usize>, found: &[u8]) -> Vec<Option<OriginId>> {
         if self.samples.is_empty() {
             return Vec::new();
         }
@@ -96,12 +95,11 @@ impl Chunk {
         self.deal(indexes, COPIED, indexes.clone().zip(found).filter(is_copied).count())
     }
 
-    /// Takes the pages that the last scan gave the heir, and shares them among the sampled faults, if there are any.
-    fn share_guesses(&mut self) {
-        let Some((_, heirs)) = self.heir.as_ref().filter(|_| !self.samples.is_empty()) else { return };
-        let guessed: Vec<usize> = heirs.clone().filter(|&index| self.get(index).has(GUESSED)).collect();
-        for (origin, index) in self.deal(heirs, NEW, guessed.len()).into_iter().zip(guessed) {
-            self.set(index, Page { origin: Some(origin), ..self.get(index) });
+    /// Shares the pages in `indexes` that have no fault on record among the sampled faults there, if there are any.
+    fn share_guesses(&mut self, indexes: Range<usize>) {
+        let guessed: Vec<usize> = indexes.clone().filter(|&index| self.get(index).has(GUESSED)).collect();
+        for (origin, index) in self.deal(&indexes, NEW, guessed.len()).into_iter().zip(guessed) {
+            self.set(index, Page { origin, ..self.get(index) });
         }
     }
 }
@@ -151,13 +149,26 @@ impl Pages {
 
     /// Takes note that the fault at `address` stands for `weight` faults, itself among them. Its record `is_late`
     /// if a scan has found the page already.
-    pub fn mark_sampled(&mut self, address: Address, weight: u64, is_late: bool) {
+    pub fn mark_sampled(&mut self, address: Address, neighbourhood: &Span, weight: u64, is_late: bool) {
         if weight > 1 {
-            let chunk = self.chunk(address);
-            chunk.samples.insert(index(address), u16::try_from(weight - 1).unwrap_or(u16::MAX), is_late);
+            let (chunk, neighbours) = (self.chunk(address), indexes(chunk_start(address), neighbourhood));
+            let sample = Sample {
+                stands_for: weight as usize - 1,
+                neighbours: neighbours.clone(),
+                is_scanned: is_late,
+            };
+            chunk.samples.insert(index(address), sample);
             if is_late {
-                chunk.share_guesses();
+                chunk.share_guesses(neighbours);
             }
+        }
+    }
+
+    /// Gives `origin` the pages of `span`, which it has asked the kernel to bring in without faults.
+    pub fn populate(&mut self, span: &Span, origin: OriginId) {
+        self.bequeath(span, Some(origin));
+        for (&start, chunk) in self.chunks.range_mut(chunk_start(span.start)..span.end) {
+            chunk.samples.forget(&indexes(start, span));
         }
     }
 
@@ -266,7 +277,7 @@ impl Pages {
             (chunk.is_stale, chunk.has_orphans) = (false, false);
             chunk.samples.begin_scan(&indexes);
             let mut copiers = chunk.copiers(&indexes, found).into_iter();
-            for (index, &flags) in indexes.zip(found) {
+            for (index, &flags) in indexes.clone().zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
                 let page = match (before.flags, flags) {
                     (_, 0) => Page::default(),
@@ -285,7 +296,7 @@ impl Pages {
                     }
                     // Where faults are sampled, the pages beside one that was copied have been copied too.
                     (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copiers.len() > 0 => {
-                        Page { flags: flags | COPIED, origin: copiers.next() }
+                        Page { flags: flags | COPIED, origin: copiers.next().flatten() }
                     }
                     (_, RESIDENT) if before.has(COPY_ON_WRITE) => {
                         Page { flags: flags | UNSHARED | before.flags & (NEW | COPIED), ..before }
@@ -294,7 +305,7 @@ impl Pages {
                 };
                 chunk.set(index, page);
             }
-            chunk.share_guesses();
+            chunk.samples.neighbourhoods(indexes).into_iter().for_each(|pages| chunk.share_guesses(pages));
         }
         if !span.is_empty() {
             self.mark_known(span);

@@ -142,7 +142,7 @@ impl Process {
             }
             Change::Requested { span, by } => {
                 let origin = self.origins.id(self.threads.booked(by));
-                self.pages.bequeath(&span, Some(origin));
+                self.pages.populate(&span, origin);
                 self.touched_bytes += length(&span);
             }
             Change::Discarded { span } if span.is_empty() => {}
@@ -304,7 +304,7 @@ impl Process {
         self.pages.set(address, Page { flags, origin });
         if !(is_sampled_heap && matches!(toucher, Toucher::Program(_))) {
             self.pages.bequeath(&neighbourhood, origin);
-            self.pages.mark_sampled(address, weight, before.has(GUESSED));
+            self.pages.mark_sampled(address, &neighbourhood, weight, before.has(GUESSED));
         }
     }
 

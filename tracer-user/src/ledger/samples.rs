@@ -1,16 +1,15 @@
-//! The sampled faults in one neighbourhood, which share by their weights the pages whose faults went unrecorded.
+//! The sampled faults in one chunk of pages, which share by their weights the pages whose faults went unrecorded.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::origins::OriginId;
-
-#[derive(Clone, Copy)]
-struct Sample {
+pub struct Sample {
     /// How many unrecorded faults it stands for.
-    stands_for: u16,
+    pub stands_for: usize,
+    /// The pages of the chunk that are in the same mapping.
+    pub neighbours: Range<usize>,
     /// Whether the last scan has seen its page. If not, the next one will.
-    is_scanned: bool,
+    pub is_scanned: bool,
 }
 
 /// By the index of each fault's page.
@@ -22,8 +21,8 @@ impl Samples {
         self.0.is_empty()
     }
 
-    pub fn insert(&mut self, index: usize, stands_for: u16, is_scanned: bool) {
-        self.0.insert(index, Sample { stands_for, is_scanned });
+    pub fn insert(&mut self, index: usize, sample: Sample) {
+        self.0.insert(index, sample);
     }
 
     pub fn forget(&mut self, indexes: &Range<usize>) {
@@ -37,17 +36,29 @@ impl Samples {
         });
     }
 
-    /// Deals `count` pages, in the order of their addresses, among the scanned faults that `origin_at` knows.
-    pub fn deal(&self, count: usize, origin_at: impl Fn(usize) -> Option<OriginId>) -> Vec<OriginId> {
-        let scanned = self.0.iter().filter(|(_, sample)| sample.is_scanned);
-        let shares: Vec<(OriginId, usize)> = scanned
-            .filter_map(|(&index, sample)| Some((origin_at(index)?, usize::from(sample.stands_for))))
-            .collect();
-        let total: usize = shares.iter().map(|(_, share)| share).sum();
+    /// Where the faults in `indexes` have their neighbours. If a mapping has grown, its whole comes last.
+    pub fn neighbourhoods(&self, indexes: Range<usize>) -> Vec<Range<usize>> {
+        let mut all: Vec<_> = self.0.range(indexes).map(|(_, sample)| sample.neighbours.clone()).collect();
+        all.sort_unstable_by_key(|range| (range.len(), range.start));
+        all.dedup();
+        all
+    }
+
+    /// Deals `count` pages, in the order of their addresses, among the scanned faults in `indexes` that are `wanted`.
+    /// Gives the fault's index for each page.
+    pub fn deal(
+        &self,
+        count: usize,
+        indexes: Range<usize>,
+        wanted: impl Fn(usize) -> bool + Copy,
+    ) -> Vec<usize> {
+        let takers =
+            self.0.range(indexes).filter(move |(index, sample)| sample.is_scanned && wanted(**index));
+        let total: usize = takers.clone().map(|(_, sample)| sample.stands_for).sum();
         let (mut dealt, mut so_far) = (Vec::new(), 0);
-        for (origin, share) in shares {
-            so_far += share;
-            dealt.resize((count * so_far + total / 2) / total, origin);
+        for (&index, sample) in takers {
+            so_far += sample.stands_for;
+            dealt.resize((count * so_far + total / 2) / total, index);
         }
         dealt
     }

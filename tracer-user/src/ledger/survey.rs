@@ -53,6 +53,8 @@ struct Surveyor<'a> {
     mapped_files: FxHashMap<u64, u64>,
     /// New pages that no site is known to have touched.
     unclaimed_pages: FxHashMap<Memory, u64>,
+    /// The variance that the sampling of faults gives to each site's count of pages.
+    page_variances: BTreeMap<SiteId, f64>,
     shares_pages: bool,
     totals: Totals,
 }
@@ -68,6 +70,7 @@ impl Survey {
             mappings_seen: FxHashSet::default(),
             mapped_files: FxHashMap::default(),
             unclaimed_pages: FxHashMap::default(),
+            page_variances: BTreeMap::new(),
             shares_pages: false,
             totals: Totals {
                 traced: blocks.heap_bytes,
@@ -208,9 +211,8 @@ impl Surveyor<'_> {
                 tally.resident += added * PAGE_SIZE;
                 // A site whose recorded faults all stood alone may have had others that were passed over.
                 let least = tally.count as f64 * (faults_per_record - 1.0);
-                let variance = self.process.origins.variance_of_pages(by, tally.count).max(least);
-                let margin = (Z * variance.sqrt()) as u64 * PAGE_SIZE;
-                tally.widen(Interval { below: margin, above: margin });
+                *self.page_variances.entry(SiteId { memory, stack: by.stack }).or_default() +=
+                    self.process.origins.variance_of_pages(by, tally.count).max(least);
             }
         }
     }
@@ -289,6 +291,10 @@ impl Surveyor<'_> {
         }
         for (id, held) in &mut sites {
             held.threads.sort_unstable();
+            if let Some(variance) = self.page_variances.get(id) {
+                let margin = (Z * variance.sqrt()) as u64 * PAGE_SIZE;
+                held.widen(Interval { below: margin, above: margin });
+            }
             if id.memory.is_pages() && !self.process.filter.takes_size(PAGE_SIZE) {
                 held.leave_out_all();
             }

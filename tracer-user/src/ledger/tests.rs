@@ -1,9 +1,10 @@
 //! The ledger against a naive model, and cases of events out of order.
 
+mod sampled_faults;
+
 use std::collections::BTreeMap;
 
 use proptest::prelude::*;
-use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::*;
 use crate::ids::{Address, PAGE_SIZE, Pid, StackId, Tid};
@@ -332,7 +333,8 @@ fn a_forked_child_holds_nothing_until_it_writes_a_shared_page() {
 
 #[test]
 fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
-    for (weight, copies) in [(1, 2), (4, 9)] {
+    let (program, allocator) = (Toucher::Program(by(2, 5)), Toucher::TracedCall(Tid(2)));
+    for (weight, toucher, copies) in [(1, program, 2), (4, program, 9), (4, allocator, 9)] {
         let mut subject = Subject::new();
         subject.apply([map(pages(0, 10), by(1, 1))]);
         subject.apply((0..10).map(|index| write(pages(index, 1).start, by(1, 1))));
@@ -343,7 +345,7 @@ fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
             is_write: true,
             was_mapped: true,
             weight,
-            toucher: Toucher::Program(by(2, 5)),
+            toucher,
         };
         // Only the last page is still shared. The second fault came while the scan was under way.
         let found = [vec![page::RESIDENT; 9], vec![page::RESIDENT | page::COPY_ON_WRITE]].concat();
@@ -354,57 +356,6 @@ fn a_child_is_not_charged_for_pages_that_its_parent_has_copied() {
         }
         let child = subject.0.snapshot(Time(2), true).processes.remove(1);
         assert_eq!(child.account.copied_on_write, copies * PAGE_SIZE);
-    }
-}
-
-/// Two lines take turns on the pages of an older pool. Gives what the one with a quarter of them is said to hold.
-fn quarter_of_sampled_pool(count: u64, weight: u64, is_scan_ahead: bool, random: &mut impl Rng) -> Held {
-    let mut subject = Subject::new();
-    let span = pages(0, count);
-    subject.apply([Change::Mapped {
-        span: span.clone(),
-        backing: Backing::Anonymous,
-        mapper: Mapper::Older,
-    }]);
-    let scan = || {
-        let scans = vec![Scan { start: span.start, pages: vec![page::RESIDENT; count as usize] }];
-        Change::Census(Box::new(Census { scans, ..Census::default() }))
-    };
-    subject.apply(is_scan_ahead.then(scan));
-    let (mut faults, mut recorded) = (0, 0);
-    for index in 0..count {
-        // Sampling begins only once the first faults have proved dear.
-        let weight = if index < count / 16 { 1 } else { weight };
-        if random.next_u64().is_multiple_of(weight) {
-            let (address, toucher) =
-                (pages(index, 1).start, Toucher::Program(by(1, 1 + u32::from(index % 4 > 0))));
-            subject.apply([Change::Faulted { address, is_write: true, was_mapped: false, weight, toucher }]);
-            (faults, recorded) = (faults + weight, recorded + 1);
-        }
-    }
-    subject.apply([
-        scan(),
-        Change::Cost(Cost { faults_per_record: faults as f64 / f64::from(recorded), ..Cost::default() }),
-    ]);
-    subject.snapshot().sites.into_iter().find(|site| site.id.stack == StackId(1)).unwrap().held
-}
-
-#[test]
-fn the_interval_of_a_site_whose_faults_were_sampled_holds_its_true_size() {
-    const COUNT: u64 = 1 << 15;
-    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    for (weight, is_scan_ahead) in [(2, false), (16, false), (256, false), (2, true), (16, true), (256, true)]
-    {
-        let holds = |held: &Held| {
-            let Interval { below, above } = held.interval.unwrap();
-            assert!(above < held.retained, "{weight}: {held:?}");
-            (held.retained - below..held.retained + above).contains(&(COUNT / 4 * PAGE_SIZE))
-        };
-        let hits = (0..100)
-            .map(|_| quarter_of_sampled_pool(COUNT, weight, is_scan_ahead, &mut random))
-            .filter(holds)
-            .count();
-        assert!(hits >= 90, "{hits} of 100 held, at weight {weight}; scan ahead: {is_scan_ahead}");
     }
 }
 

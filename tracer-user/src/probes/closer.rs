@@ -1,8 +1,8 @@
 //! Closes a probe in a way that SIGKILL cannot spoil.
 //!
 //! The kernel takes a breakpoint out in the task that closes the last descriptor, and gives up if that task has a
-//! fatal signal pending. The breakpoint then stays, and slows the target for good. So the last descriptor is left to
-//! a child that closes it by exiting, when no signal can reach it any more.
+//! fatal signal pending. The breakpoint then stays, and slows the target. So the last descriptor is left to a child
+//! that closes it by exiting, when no signal can reach it any more.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU32, Ordering};
