@@ -53,6 +53,9 @@ fn prometheus_scrapes_the_agent_and_alerts_on_the_leak_alone() {
     let names: BTreeSet<_> = leaks.filter_map(|alert| alert["labels"]["comm"].as_str()).collect();
     assert!(names.contains("leaky"), "the alert lasts through a new period: {alerts:#?}");
     assert!(alerts.iter().all(|alert| alert["labels"]["comm"] != "control"));
+    let verdicts = scene.text("verdicts.txt");
+    let lapse = verdicts.lines().find(|line| !line.contains(r#"verdict="leak""#));
+    assert!(!verdicts.is_empty() && lapse.is_none(), "{lapse:?}");
 
     let metrics = scene.text("metrics.txt");
     assert!(

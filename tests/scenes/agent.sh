@@ -19,9 +19,14 @@ prometheus --config.file=prometheus.yaml --storage.tsdb.path=series --web.listen
 
 get() { curl --silent --noproxy '*' --max-time 20 "$@"; }
 is_firing() { get 127.0.0.1:9090/api/v1/alerts | grep -q '"firing"'; }
-has_rotated() { [ "$(find kept -name '*.leakbpf' | wc -l)" -ge 2 ]; }
+periods() { find kept -name '*.leakbpf' | wc -l; }
 eventually is_firing
-eventually has_rotated
+period=$(periods)
+while [ "$(periods)" = "$period" ]; do
+    # Often enough to ask before the new period's first snapshot.
+    sleep 0.02
+    echo "asked: $(get 127.0.0.1:9477/metrics | grep 'process_verdict.*comm="leaky"')"
+done >verdicts.txt
 sleep 2
 get 127.0.0.1:9090/api/v1/alerts >alerts.json
 get 127.0.0.1:9477/metrics | tee metrics.txt | promtool check metrics

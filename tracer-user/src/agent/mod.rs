@@ -1,4 +1,5 @@
-//! What the agent has that a trace has not: a folder of bounded size, and read-only routes.
+//! What the agent has that a trace has not: a folder of bounded size, verdicts that outlast a period, and read-only routes.
 
 pub mod archive;
+pub mod handover;
 pub mod server;

@@ -1,25 +1,25 @@
 //! `leakbpf agent`: an audit without end. It runs in periods, each with a collector and a recording of its own, so
 //! that nothing which it learns can pile up.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio::sync::mpsc;
+use tokio::runtime::Runtime;
+use tokio::sync::{mpsc, oneshot};
 
 use super::collecting::{self, Collecting, Request, Signals};
 use super::reporter::read_suppressions;
 use super::session::Session;
 use crate::agent::archive::Archive;
+use crate::agent::handover::Handover;
 use crate::agent::server::{self, Answer, Question, Route};
-use crate::analysis::{self, ProcessReport, Report, Suppressions, Verdict};
+use crate::analysis::{self, ProcessReport, Report, Suppressions};
 use crate::cli::AgentOptions;
 use crate::host::file;
 use crate::host::group::Group;
 use crate::host::{Process, limits};
-use crate::ids::Pid;
 use crate::ledger::Filter;
 use crate::output::metrics::{self, Totals};
 use crate::output::{Document, Format, Style};
@@ -29,14 +29,9 @@ use crate::stacks::Symbols;
 /// A report answers for so long, so that requests cannot keep the agent busy.
 const FRESH: Duration = Duration::from_secs(2);
 const CHORES_PAUSE: Duration = Duration::from_secs(5);
-/// A new period knows nothing yet. The last one's verdicts stand for this long, so that alerts do not lapse.
-const LONGEST_HANDOVER: Duration = Duration::from_secs(600);
 /// Even at its memory cap a period lasts this long.
 const SHORTEST_PERIOD: Duration = Duration::from_secs(60);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
-
-/// By pid and start.
-type Processes = HashMap<(Pid, u64), ProcessReport>;
 
 struct Agent<'a> {
     options: &'a AgentOptions,
@@ -46,8 +41,7 @@ struct Agent<'a> {
     questions: mpsc::Receiver<Question>,
     /// With the time until which it is used.
     report: Option<(Report, Instant)>,
-    /// The last period's processes, and the time until which their verdicts stand.
-    earlier: Option<(Processes, Instant)>,
+    handover: Option<Handover>,
     /// Of the periods that are over.
     totals: Totals,
     is_asked_to_stop: bool,
@@ -67,16 +61,13 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         signals,
         questions,
         report: None,
-        earlier: None,
+        handover: None,
         totals: Totals::default(),
         is_asked_to_stop: false,
     };
     let mut is_first = true;
     while !agent.is_asked_to_stop {
-        let (mut collector, streams) = collecting::prepare(&options.probing, Filter::default(), true)
-            .context("cannot audit this machine")?;
-        collector.audit(Group::All, false);
-        let mut collecting = Collecting::start(collector, streams, &runtime)?;
+        let mut collecting = agent.between_periods(&runtime, || start(options, &runtime))?;
         if std::mem::take(&mut is_first) {
             log::info!("tracing this machine; metrics are at http://{address}/metrics");
         }
@@ -85,19 +76,46 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         let mut session =
             Session::new(about, Symbols::new(options.probing.debug_dir.clone()), Some(Recorder::new(&path)));
         runtime.block_on(agent.serve(&mut session, &mut collecting, &path));
-        let is_whole = collecting.finish();
-        session.finish_recording(is_whole);
+        agent.totals = agent.totals(&session);
+        agent.handover = Some(Handover::new(agent.new_report(&mut session), began.elapsed()));
+        agent.report = None;
+        let is_whole = agent.between_periods(&runtime, move || {
+            let is_whole = collecting.finish();
+            session.finish_recording(is_whole);
+            is_whole
+        });
         ensure!(is_whole, "the collector has failed; start the agent again");
         agent.archive.prune(&path);
-        agent.totals = agent.totals(&session);
-        let until = Instant::now() + (began.elapsed() / 2).min(LONGEST_HANDOVER);
-        let processes = analysis::report(session.trace(), &agent.suppressions).processes.into_iter();
-        agent.earlier =
-            Some((processes.map(|process| ((process.pid, process.start_ticks), process)).collect(), until));
-        drop(session);
         limits::trim_heap();
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn start(options: &AgentOptions, runtime: &Runtime) -> Result<Collecting> {
+    let (mut collector, streams) = collecting::prepare(&options.probing, Filter::default(), true)
+        .context("cannot audit this machine")?;
+    collector.audit(Group::All, false);
+    Collecting::start(collector, streams, runtime)
+}
+
+/// `updated` is when the collector was last heard from.
+fn answer<'a>(route: Route, updated: Instant, totals: Totals, report: impl FnOnce() -> &'a Report) -> Answer {
+    if updated.elapsed() > LONGEST_SILENCE {
+        return Err("The collector has sent nothing for a minute.".into());
+    }
+    let mut body = Vec::new();
+    match route {
+        Route::Health => body.extend(b"ok\n"),
+        Route::Metrics => body = metrics::render(report(), totals).into(),
+        Route::Heap => {
+            report().write(Format::Pprof, Style::default(), &mut body).map_err(|error| error.to_string())?;
+        }
+    }
+    Ok(body)
+}
+
+fn is_alive(process: &ProcessReport) -> bool {
+    Process::find(process.pid).is_some_and(|found| found.start_ticks() == process.start_ticks)
 }
 
 impl Agent<'_> {
@@ -131,7 +149,9 @@ impl Agent<'_> {
                         return;
                     }
                 }
-                Some((route, asker)) = self.questions.recv() => drop(asker.send(self.answer(route, session, updated))),
+                Some((route, asker)) = self.questions.recv() => {
+                    let _ = asker.send(answer(route, updated, self.totals(session), || self.report(session)));
+                }
                 _ = chores.tick() => {
                     self.archive.prune(recording);
                     if self.is_full(session, recording) && began.elapsed() > SHORTEST_PERIOD {
@@ -140,6 +160,30 @@ impl Agent<'_> {
                 }
             }
         }
+    }
+
+    /// Removing and loading probes can take longer than a scrape may, and a failed scrape resets an alert. So another
+    /// thread answers from the last period's report until `work` is done.
+    fn between_periods<T>(&mut self, runtime: &Runtime, work: impl FnOnce() -> T) -> T {
+        let Some(Handover { report, .. }) = &self.handover else { return work() };
+        let (questions, totals, began) = (&mut self.questions, self.totals, Instant::now());
+        let (working, mut done) = oneshot::channel::<()>();
+        let answering = async move {
+            loop {
+                tokio::select! {
+                    _ = &mut done => return,
+                    Some((route, asker)) = questions.recv() => {
+                        let _ = asker.send(answer(route, began, totals, || report));
+                    }
+                }
+            }
+        };
+        std::thread::scope(|scope| {
+            let _working = working;
+            // Without the thread, questions only wait.
+            let _ = std::thread::Builder::new().spawn_scoped(scope, || runtime.block_on(answering));
+            work()
+        })
     }
 
     /// Whether the period has used up its memory or its share of the disk.
@@ -157,43 +201,17 @@ impl Agent<'_> {
         }
     }
 
-    fn answer(&mut self, route: Route, session: &mut Session, updated: Instant) -> Answer {
-        if updated.elapsed() > LONGEST_SILENCE {
-            return Err("The collector has sent nothing for a minute.".into());
-        }
-        let totals = self.totals(session);
-        let mut body = Vec::new();
-        match route {
-            Route::Health => body.extend(b"ok\n"),
-            Route::Metrics => body = metrics::render(self.report(session), totals).into(),
-            Route::Heap => self
-                .report(session)
-                .write(Format::Pprof, Style::default(), &mut body)
-                .map_err(|error| error.to_string())?,
-        }
-        Ok(body)
+    fn report(&mut self, session: &mut Session) -> &Report {
+        let fresh = self.report.take().filter(|(_, until)| *until >= Instant::now());
+        let fresh = fresh.unwrap_or_else(|| (self.new_report(session), Instant::now() + FRESH));
+        &self.report.insert(fresh).0
     }
 
-    fn report(&mut self, session: &mut Session) -> &Report {
-        self.earlier.take_if(|(_, until)| *until < Instant::now());
-        self.report.take_if(|(_, until)| *until < Instant::now());
-        let make = || {
-            let mut report = analysis::report(session.trace(), &self.suppressions);
-            for process in report.processes.iter_mut().filter(|process| process.ended.is_none()) {
-                let is_unknown = process.verdict == Verdict::Inconclusive && !process.is_climbing;
-                let earlier = self
-                    .earlier
-                    .as_ref()
-                    .and_then(|(known, _)| known.get(&(process.pid, process.start_ticks)));
-                if let Some(earlier) = earlier.filter(|earlier| {
-                    (earlier.is_suspect() && earlier.verdict < process.verdict) || is_unknown
-                }) {
-                    *process = ProcessReport { rss_end_bytes: process.rss_end_bytes, ..earlier.clone() };
-                }
-            }
-            (report, Instant::now() + FRESH)
-        };
-        &self.report.get_or_insert_with(make).0
+    fn new_report(&mut self, session: &mut Session) -> Report {
+        self.handover.take_if(|handover| handover.is_over());
+        let mut report = analysis::report(session.trace(), &self.suppressions);
+        self.handover.iter().for_each(|handover| handover.fill(&mut report, is_alive));
+        report
     }
 
     fn save_report(&self, session: &mut Session) {
