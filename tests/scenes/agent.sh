@@ -18,14 +18,18 @@ END
 prometheus --config.file=prometheus.yaml --storage.tsdb.path=series --web.listen-address=127.0.0.1:9090 2>prometheus.log &
 
 get() { curl --silent --noproxy '*' --max-time 20 "$@"; }
-is_firing() { get 127.0.0.1:9090/api/v1/alerts | grep -q '"firing"'; }
+is_firing() {
+    get 127.0.0.1:9090/api/v1/query --data-urlencode \
+        'query=ALERTS{alertname="MemoryLeak",alertstate="firing",comm="leaky"}' | grep -q leaky
+}
 periods() { find kept -name '*.leakbpf' | wc -l; }
 eventually is_firing
 period=$(periods)
-while [ "$(periods)" = "$period" ]; do
-    # Often enough to ask before the new period's first snapshot.
-    sleep 0.02
+# Often enough to ask before the new period's first snapshot.
+while sleep 0.02; do
+    kill -0 $agent
     echo "asked: $(get 127.0.0.1:9477/metrics | grep 'process_verdict.*comm="leaky"')"
+    [ "$(periods)" = "$period" ] || break
 done >verdicts.txt
 sleep 2
 get 127.0.0.1:9090/api/v1/alerts >alerts.json

@@ -1,7 +1,7 @@
 //! A new period knows nothing yet. What the last one knew stands in for a while, so that alerts do not lapse.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::analysis::{ProcessReport, Report, Verdict};
 
@@ -10,16 +10,17 @@ const LONGEST: Duration = Duration::from_secs(600);
 pub struct Handover {
     /// The last period's.
     pub report: Report,
-    until: Instant,
+    length: Duration,
 }
 
 impl Handover {
     pub fn new(report: Report, period: Duration) -> Self {
-        Self { report, until: Instant::now() + (period / 2).min(LONGEST) }
+        Self { report, length: (period / 2).min(LONGEST) }
     }
 
-    pub fn is_over(&self) -> bool {
-        self.until < Instant::now()
+    /// `age` is the new period's, so that a slow change of probes takes nothing away.
+    pub fn is_over(&self, age: Duration) -> bool {
+        age > self.length
     }
 
     /// Puts into the new period's report what it has not found out yet.

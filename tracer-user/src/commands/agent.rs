@@ -42,6 +42,7 @@ struct Agent<'a> {
     /// With the time until which it is used.
     report: Option<(Report, Instant)>,
     handover: Option<Handover>,
+    period_began: Instant,
     /// Of the periods that are over.
     totals: Totals,
     is_asked_to_stop: bool,
@@ -62,6 +63,7 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         questions,
         report: None,
         handover: None,
+        period_began: Instant::now(),
         totals: Totals::default(),
         is_asked_to_stop: false,
     };
@@ -71,13 +73,14 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
         if std::mem::take(&mut is_first) {
             log::info!("tracing this machine; metrics are at http://{address}/metrics");
         }
-        let (path, began) = (agent.archive.path(".leakbpf"), Instant::now());
+        agent.period_began = Instant::now();
+        let path = agent.archive.path(".leakbpf");
         let about = collecting::about(&options.probing, Filter::default(), Some(&Group::All));
         let mut session =
             Session::new(about, Symbols::new(options.probing.debug_dir.clone()), Some(Recorder::new(&path)));
         runtime.block_on(agent.serve(&mut session, &mut collecting, &path));
         agent.totals = agent.totals(&session);
-        agent.handover = Some(Handover::new(agent.new_report(&mut session), began.elapsed()));
+        agent.handover = Some(Handover::new(agent.new_report(&mut session), agent.period_began.elapsed()));
         agent.report = None;
         let is_whole = agent.between_periods(&runtime, move || {
             let is_whole = collecting.finish();
@@ -121,7 +124,7 @@ fn is_alive(process: &ProcessReport) -> bool {
 impl Agent<'_> {
     /// Runs until the period's collector has sent its last update.
     async fn serve(&mut self, session: &mut Session, collecting: &mut Collecting, recording: &Path) {
-        let (began, mut updated) = (Instant::now(), Instant::now());
+        let mut updated = Instant::now();
         let mut end = std::pin::pin!(tokio::time::sleep(self.options.rotate));
         let mut chores = tokio::time::interval(CHORES_PAUSE);
         let (mut kills_told, mut kills_seen) = (0, 0);
@@ -154,7 +157,7 @@ impl Agent<'_> {
                 }
                 _ = chores.tick() => {
                     self.archive.prune(recording);
-                    if self.is_full(session, recording) && began.elapsed() > SHORTEST_PERIOD {
+                    if self.is_full(session, recording) && self.period_began.elapsed() > SHORTEST_PERIOD {
                         collecting.stop();
                     }
                 }
@@ -208,7 +211,7 @@ impl Agent<'_> {
     }
 
     fn new_report(&mut self, session: &mut Session) -> Report {
-        self.handover.take_if(|handover| handover.is_over());
+        self.handover.take_if(|handover| handover.is_over(self.period_began.elapsed()));
         let mut report = analysis::report(session.trace(), &self.suppressions);
         self.handover.iter().for_each(|handover| handover.fill(&mut report, is_alive));
         report
