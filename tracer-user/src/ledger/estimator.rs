@@ -4,7 +4,7 @@
 //! them apart.
 //!
 //! - A block allocated after all those of its site that were freed in the window may just not have had its turn. Nor
-//!   may a young one, of a site that has freed most of its blocks in other windows.
+//!   may a young one, of a site that frees most of its blocks.
 //! - Survivors are watched in later windows. A cache's are seen freed or handed out again; a leak's never are.
 //! - Windows also see frees of blocks from outside them. In each size class those cancel survivors, first the ones
 //!   that the other two signs point at.
@@ -223,8 +223,10 @@ impl Estimator {
             *site.threads.entry(by.tid).or_default() += bytes;
             let latest_freed = sample.latest_freed[&by.stack];
             let is_young =
-                2 * site.short_lives >= site.allocations && sample.calls - call < site.longest_life;
-            if (1..call).contains(&latest_freed) || (latest_freed == 0 && is_young) {
+                2 * site.short_lives >= site.allocations && sample.calls - call <= site.longest_life;
+            // Nested temporaries are freed last to first. Lives that span most of a window would leave no survivor.
+            let may_be_nested = 2 * site.longest_life <= sample.calls;
+            if (1..call).contains(&latest_freed) || (is_young && (latest_freed == 0 || may_be_nested)) {
                 class.untried += 1.0;
             } else {
                 class.settled += 1.0;

@@ -169,3 +169,23 @@ fn a_filling_cache_that_loses_a_few_blocks_is_not_passed_over_for_a_tiny_site() 
     let shares = estimator.shares();
     assert!(shares[0].stack == StackId(1) && shares[0].value > 0.99 && shares[1].low == 0.0, "{shares:?}");
 }
+
+#[test]
+fn nested_temporaries_that_a_window_cuts_off_are_no_survivors() {
+    let (mut estimator, by) = (Estimator::default(), |stack| By { tid: Tid(1), stack });
+    for window in 1..=4 {
+        let address = |round: u64, block: u64| Address(window << 24 | round << 12 | block << 8);
+        estimator.open(Time(window));
+        for round in 0..10 {
+            estimator.allocated(Time(window), address(round, 0), 64, by(LEAK));
+            (1..=3).for_each(|block| {
+                estimator.allocated(Time(window), address(round, block), 64, by(TEMPORARY))
+            });
+            let freed = if round < 9 { 3 } else { 1 };
+            (1..=3).rev().take(freed).for_each(|block| estimator.freed(address(round, block), 80));
+        }
+        estimator.close(Time(window));
+    }
+    let shares = estimator.shares();
+    assert!(matches!(shares[..], [Share { stack: LEAK, .. }]), "{shares:?}");
+}
