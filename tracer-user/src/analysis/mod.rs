@@ -9,6 +9,7 @@ mod hostlist;
 mod managed;
 mod merge;
 mod report;
+mod shares;
 mod sites;
 mod suppressions;
 #[cfg(test)]
@@ -81,7 +82,14 @@ fn process(
     managed.iter().for_each(|managed| managed.discount(&mut assessed));
     let judgement = verdict::judge(history, &assessed, managed.as_ref(), losses);
     let filtered_bytes = assessed.iter().flat_map(|site| &site.held.left_out).map(|part| part.retained).sum();
-    let sites = sites::rank(assessed, judgement.verdict, latest, &trace.names);
+    let ranked = |mut assessed: Vec<sites::Assessed>, history: &ProcessHistory| {
+        // This comes after the verdict, as a trend that a site has from the heap is no evidence of its own.
+        if judgement.verdict == Verdict::Leak {
+            shares::give_heaps_trend(sites::judged_samples(history), &mut assessed);
+        }
+        sites::rank(assessed, judgement.verdict, &history.latest, &trace.names)
+    };
+    let sites = ranked(assessed, history);
     let (ended, exit_code, signal) = match latest.ended {
         None => (None, None, None),
         Some(Ending::Exit(code)) => (Some(Ended::Exit), Some(code), None),
@@ -165,7 +173,7 @@ fn process(
         let peak = history.at_peak();
         let mut assessed = sites::assess(&peak, &trace.names, suppressions);
         managed.iter().for_each(|managed| managed.discount(&mut assessed));
-        let sites = sites::rank(assessed, report.verdict, &peak.latest, &trace.names);
+        let sites = ranked(assessed, &peak);
         let duration_s = peak.latest.time.seconds() - latest.started.seconds();
         report.at_peak = Some(Box::new(ProcessReport {
             duration_s,

@@ -10,14 +10,14 @@ use super::managed::{self, Role};
 use super::trend::{self, Point, Trend};
 use super::{
     FaultSite, Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, TrendLine, Verdict, findings,
-    timeline,
+    shares, timeline,
 };
 use crate::ids::{StackId, Tid};
 use crate::ledger::{Held, Interval, Memory, ProcessSnapshot};
 use crate::stacks::{Language, NamedStack};
 
 /// A site's figures are exact, so little of it is noise.
-const NOISE: f64 = 64.0 * 1024.0;
+pub const NOISE: f64 = 64.0 * 1024.0;
 /// A site that also frees blocks drifts by up to this share of its size.
 const DRIFT: f64 = 0.1;
 /// Growth that puts a site first even in a process that does not leak.
@@ -34,6 +34,8 @@ pub struct Assessed<'a> {
     /// At each of the judged samples. It is kept only for a suppressed site.
     pub burdens: Vec<f64>,
     pub trend: Trend,
+    /// It is an estimated part of the heap, and rises when the heap does.
+    pub follows_heap: bool,
     pub is_suppressed: bool,
     pub role: Role,
     /// It holds dead objects, which wait for a collector.
@@ -97,6 +99,8 @@ pub fn assess<'a>(
         if trend.shape == Shape::Cyclic {
             trend = trend_of_survivors(&held, history).filter(Trend::is_growing).unwrap_or(trend);
         }
+        let follows_heap =
+            memory == Memory::Blocks && held.interval.is_some() && shares::follows_heap(samples, &burdens);
         let is_suppressed = suppressions.matches(stack);
         let role = managed::role(memory, &stack.frames, &history.latest.context);
         let most = burdens.iter().copied().fold(0.0, f64::max);
@@ -111,6 +115,7 @@ pub fn assess<'a>(
             held,
             burdens,
             trend,
+            follows_heap,
             is_suppressed,
             role,
             is_garbage: false,
