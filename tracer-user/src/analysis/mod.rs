@@ -83,11 +83,11 @@ fn process(
     let judgement = verdict::judge(history, &assessed, managed.as_ref(), losses);
     let filtered_bytes = assessed.iter().flat_map(|site| &site.held.left_out).map(|part| part.retained).sum();
     let ranked = |mut assessed: Vec<sites::Assessed>, history: &ProcessHistory| {
-        // This comes after the verdict, as a trend that a site has from the heap is no evidence of its own.
+        // This comes after the verdict, as a trend that a site has from the pool is no evidence of its own.
         if judgement.verdict == Verdict::Leak {
-            shares::give_heaps_trend(sites::judged_samples(history), &mut assessed);
+            shares::give_pools_trend(history, &mut assessed);
         }
-        sites::rank(assessed, judgement.verdict, &history.latest, &trace.names)
+        sites::rank(assessed, &judgement, &history.latest, &trace.names)
     };
     let sites = ranked(assessed, history);
     let (ended, exit_code, signal) = match latest.ended {
@@ -104,7 +104,7 @@ fn process(
         comm: latest.name.clone(),
         labels: latest.context.labels.clone(),
         verdict: judgement.verdict,
-        reason: judgement.reason,
+        reason: judgement.reason.clone(),
         growth_bytes_per_s: judgement.rate as i64,
         seconds_to_limit: None,
         filling_bytes_per_s: verdict::filling_rate(history, judgement.rate) as i64,

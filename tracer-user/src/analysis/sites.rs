@@ -1,5 +1,6 @@
 //! Gives each site a trend, and ranks the sites of a process.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -8,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::history::{ProcessHistory, Sample};
 use super::managed::{self, Role};
 use super::trend::{self, Point, Trend};
+use super::verdict::Judgement;
 use super::{
     FaultSite, Names, Peak, PeakSite, Shape, Site, Suppressions, ThreadShare, TrendLine, Verdict, findings,
     shares, timeline,
@@ -22,6 +24,8 @@ pub const NOISE: f64 = 64.0 * 1024.0;
 const DRIFT: f64 = 0.1;
 /// Growth that puts a site first even in a process that does not leak.
 const NOTABLE_RISE: f64 = 1024.0 * 1024.0;
+/// A site with less than this share of the fastest one's rate is a minor part of a leak.
+const MINOR_SHARE: f64 = 0.05;
 
 const LISTED_AT_PEAK: usize = 10;
 
@@ -34,8 +38,8 @@ pub struct Assessed<'a> {
     /// At each of the judged samples. It is kept only for a suppressed site.
     pub burdens: Vec<f64>,
     pub trend: Trend,
-    /// It is an estimated part of the heap, and rises when the heap does.
-    pub follows_heap: bool,
+    /// It is an estimated share of the heap's growth, and rises with that.
+    pub is_share: bool,
     pub is_suppressed: bool,
     pub role: Role,
     /// It holds dead objects, which wait for a collector.
@@ -82,6 +86,7 @@ pub fn assess<'a>(
 ) -> Vec<Assessed<'a>> {
     let samples = judged_samples(history);
     let positions = timeline::line_positions(samples);
+    let pool = LazyCell::new(|| shares::pool(history));
     let mut merged: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (id, site) in &history.sites {
         merged.entry((id.memory, named(names, id.stack))).or_default().push(site);
@@ -99,8 +104,8 @@ pub fn assess<'a>(
         if trend.shape == Shape::Cyclic {
             trend = trend_of_survivors(&held, history).filter(Trend::is_growing).unwrap_or(trend);
         }
-        let follows_heap =
-            memory == Memory::Blocks && held.interval.is_some() && shares::follows_heap(samples, &burdens);
+        let is_share =
+            memory == Memory::Blocks && held.interval.is_some() && shares::is_share(&pool, &burdens);
         let is_suppressed = suppressions.matches(stack);
         let role = managed::role(memory, &stack.frames, &history.latest.context);
         let most = burdens.iter().copied().fold(0.0, f64::max);
@@ -115,7 +120,7 @@ pub fn assess<'a>(
             held,
             burdens,
             trend,
-            follows_heap,
+            is_share,
             is_suppressed,
             role,
             is_garbage: false,
@@ -180,10 +185,11 @@ fn trend_of_survivors(held: &Held, history: &ProcessHistory) -> Option<Trend> {
 /// Sustained growth comes first, and then what the site adds to the process. An untouched reservation adds nothing.
 pub fn rank(
     mut sites: Vec<Assessed>,
-    verdict: Verdict,
+    judgement: &Judgement,
     latest: &ProcessSnapshot,
     names: &Names,
 ) -> Vec<Site> {
+    let verdict = judgement.verdict;
     sites.iter_mut().for_each(|site| site.held.apply_filter());
     // The last sample may come just after a collection.
     let garbage =
@@ -193,11 +199,23 @@ pub fn rank(
     // On a plateau, what has grown matters more than a little that may be growing.
     let largest = sites.iter().map(|site| site.held.burden()).max().filter(|_| verdict == Verdict::Plateau);
     let notable_rise = NOTABLE_RISE.max(largest.unwrap_or(0) as f64 * DRIFT);
+    // An estimate that came too late to show a trend still goes before sites that have next to none of a leak.
+    let rates = || sites.iter().filter(|site| site.trend.is_growing()).map(|site| site.trend.rate);
+    let minor_rate = rates().fold(judgement.rate - rates().sum::<f64>(), f64::max) * MINOR_SHARE;
     sites.sort_by_cached_key(|site| {
         let pins = if verdict == Verdict::AllocatorRetention { site.held.pins } else { 0 };
         let is_suspect =
             site.trend.is_growing() && (verdict == Verdict::Leak || site.trend.rise >= notable_rise);
-        let rate = if is_suspect { site.trend.rate as u64 } else { 0 };
+        let may_leak = verdict == Verdict::Leak
+            && site.held.interval.is_some()
+            && site.trend.shape == Shape::Unclear
+            && site.trend.rate >= minor_rate
+            && site.held.burden() as f64 >= NOTABLE_RISE;
+        let rate = match (is_suspect, may_leak) {
+            (true, _) => site.trend.rate as u64,
+            (false, true) => minor_rate as u64,
+            (false, false) => 0,
+        };
         let pins = if pins as f64 >= NOTABLE_RISE { pins } else { 0 };
         (
             site.is_suppressed,

@@ -76,11 +76,11 @@ pub fn trace(at: impl Fn(f64) -> Vec<f64>, adjust: impl Fn(&mut Snapshot)) -> Tr
     trace
 }
 
-fn judged(trace: &Trace) -> ProcessReport {
+pub fn judged(trace: &Trace) -> ProcessReport {
     report(trace, &Suppressions::default()).processes.remove(0)
 }
 
-fn process(snapshot: &mut Snapshot) -> &mut ProcessSnapshot {
+pub fn process(snapshot: &mut Snapshot) -> &mut ProcessSnapshot {
     &mut snapshot.processes[0]
 }
 
@@ -321,47 +321,4 @@ fn a_site_that_grows_in_place_of_another_does_not_make_a_plateau_a_leak() {
     };
     let process = report(&trace(sizes, |_| ()), &Suppressions::default()).processes.remove(0);
     assert_eq!((process.verdict, process.sites[0].stack[0].function.as_str()), (Verdict::Plateau, "site0"));
-}
-
-/// Marks all sites but the last as estimates.
-fn sampled(snapshot: &mut Snapshot) {
-    for site in process(snapshot).sites.iter_mut().rev().skip(1) {
-        site.held.interval = Some(Interval::default());
-    }
-}
-
-#[test]
-fn revised_shares_of_a_growing_heap_still_grow_and_rank_above_a_tiny_leak() {
-    // The first site's share in each fifth of the trace.
-    for shares in [[1.0, 1.0, 0.4, 0.9, 0.6], [0.2, 0.9, 0.9, 0.9, 0.6], [0.5, 0.9, 0.3, 0.9, 0.6]] {
-        let sizes = |t: f64| {
-            let share = shares[((t / 6.5) as usize).min(4)];
-            vec![10.0 * t * share, 10.0 * t * (1.0 - share), 0.1 * t]
-        };
-        let found = judged(&trace(sizes, sampled));
-        let sites: Vec<_> = found.sites.iter().map(|site| (&*site.stack[0].function, site.trend)).collect();
-        assert_eq!(found.verdict, Verdict::Leak);
-        assert!(sites.iter().all(|site| site.1 == Shape::Growing), "{shares:?}: {sites:?}");
-        assert_eq!(sites[2].0, "site2", "{shares:?}: {sites:?}");
-    }
-}
-
-#[test]
-fn a_site_whose_share_was_revised_has_its_latest_share_of_the_rate() {
-    for (earlier, revised_at) in [(1.0, 26.0), (0.4, 15.0)] {
-        let sizes = |t: f64| {
-            let share = if t < revised_at { earlier } else { 0.6 };
-            vec![10.0 * t * share, 10.0 * t * (1.0 - share), 0.1 * t]
-        };
-        let found = judged(&trace(sizes, sampled));
-        let rate = |index: usize| found.sites[index].growth_bytes_per_s as f64 / MIB as f64;
-        assert!((rate(0) - 6.0).abs() < 0.2 && (rate(1) - 4.0).abs() < 0.2, "{} and {}", rate(0), rate(1));
-    }
-}
-
-#[test]
-fn a_late_single_allocation_that_is_estimated_does_not_take_the_heaps_trend() {
-    let found = judged(&trace(|t| vec![if t > 27.0 { 20.0 } else { 0.0 }, 10.0 * t], sampled));
-    assert_eq!((found.verdict, &*found.sites[0].stack[0].function), (Verdict::Leak, "site1"));
-    assert_eq!(found.sites[1].trend, Shape::Unclear);
 }

@@ -13,7 +13,7 @@ const MIN_POINTS: usize = 5;
 /// The floor's rise is cut into this many levels, to find when it rose.
 const LEVELS: f64 = 32.0;
 /// Growth must go on for this share of the trace.
-const MIN_SHARE: f64 = 0.25;
+pub const MIN_SHARE: f64 = 0.25;
 /// It has stopped after this share of the trace without any.
 const QUIET_SHARE: f64 = 0.2;
 /// It is levelling off if each third of it is less than this much of the one before.
@@ -43,7 +43,7 @@ impl Trend {
     }
 }
 
-fn duration(points: &[Point]) -> f64 {
+pub fn duration(points: &[Point]) -> f64 {
     points.last().zip(points.first()).map_or(0.0, |(last, first)| last.0 - first.0)
 }
 
