@@ -65,6 +65,20 @@ pub struct Sample {
     pub after_collection: Option<u64>,
 }
 
+impl Sample {
+    /// A heap can be trimmed after its free chunks were read and before the kernel's counters were. For that one sample
+    /// the memory is both free and missing, and `live` is too low by as much.
+    fn mend_if_torn(&mut self, before: &Self, after: &Self) {
+        let unexplained = |sample: &Self| sample.growth.unexplained_bytes;
+        let missing = unexplained(before).min(unexplained(after)).saturating_sub(unexplained(self));
+        let trimmed = missing.min(self.free.saturating_sub(after.free)).max(0);
+        self.live += trimmed;
+        self.free -= trimmed;
+        self.growth.heap_free_bytes -= trimmed;
+        self.growth.unexplained_bytes += trimmed;
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SiteHistory {
     pub held: Held,
@@ -216,6 +230,9 @@ impl ProcessHistory {
             }
         }
         self.samples.push(self.sample());
+        if let [.., before, middle, after] = &mut self.samples[..] {
+            middle.mend_if_torn(before, after);
+        }
         self.update_peak();
         if self.samples.len() > MAX_SAMPLES {
             self.thin();

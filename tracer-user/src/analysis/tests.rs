@@ -322,3 +322,18 @@ fn a_site_that_grows_in_place_of_another_does_not_make_a_plateau_a_leak() {
     let process = report(&trace(sizes, |_| ()), &Suppressions::default()).processes.remove(0);
     assert_eq!((process.verdict, process.sites[0].stack[0].function.as_str()), (Verdict::Plateau, "site0"));
 }
+
+#[test]
+fn a_heap_that_is_trimmed_during_a_census_changes_no_verdict() {
+    let torn = |snapshot: &mut Snapshot| {
+        if snapshot.time == Time(24_000) {
+            let account = &mut process(snapshot).account;
+            account.free_heap = Some(FreeHeap { resident: 90 * MIB, ..FreeHeap::default() });
+            account.growth.heap_free_bytes = 90 * MIB as i64;
+            account.growth.unexplained_bytes = -90 * (MIB as i64);
+        }
+    };
+    assert_eq!(judged(&trace(|t| vec![(t / 6.0).fract() * 100.0], torn)).verdict, Verdict::Stable);
+    let found = judged(&trace(|t| vec![t], torn));
+    assert_eq!((found.verdict, found.growth_bytes_per_s), (Verdict::Leak, MIB as i64));
+}
