@@ -1,10 +1,10 @@
 //! The command line. Its names are a promise to users.
 
+mod agent;
 mod habits;
 mod values;
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,9 +17,8 @@ use crate::analysis::expand_hosts;
 use crate::ledger::Filter;
 use crate::output::{Format, Split, Weight};
 use crate::units::{parse_duration, parse_percent, parse_size};
-use values::{
-    Hosts, Pids, parse_address, parse_age, parse_allocator, parse_cap, parse_id, parse_output, parse_pids,
-};
+pub use agent::AgentOptions;
+use values::{Hosts, Pids, parse_age, parse_allocator, parse_cap, parse_id, parse_output, parse_pids};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -221,32 +220,6 @@ pub struct ProbingOptions {
     /// Also look here for separate debug files (repeatable)
     #[arg(long, value_name = "DIR")]
     pub debug_dir: Vec<PathBuf>,
-}
-
-#[derive(Args)]
-pub struct AgentOptions {
-    /// Where to serve /metrics, /healthz and /debug/pprof/heap; a port alone is on loopback
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9477", value_parser = parse_address)]
-    pub listen: SocketAddr,
-
-    /// Where to keep recordings, and a report for each OOM kill
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/leakbpf")]
-    pub record_dir: PathBuf,
-
-    /// Start a new recording, and new trends, this often
-    #[arg(long, value_name = "TIME", default_value = "6h", value_parser = parse_duration)]
-    pub rotate: Duration,
-
-    /// Remove this host's oldest files there beyond this size
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = parse_cap)]
-    pub max_disk: u64,
-
-    /// Leave out of the verdict the stacks that match a pattern in this file (repeatable)
-    #[arg(long, value_name = "FILE")]
-    pub suppressions: Vec<PathBuf>,
-
-    #[command(flatten)]
-    pub probing: ProbingOptions,
 }
 
 #[derive(Args)]

@@ -1,0 +1,4 @@
+//! The files in deploy/, on the real engines.
+
+mod agent;
+mod slurm;

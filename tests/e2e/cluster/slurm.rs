@@ -1,0 +1,50 @@
+//! The Slurm scripts.
+
+use std::process::Command;
+
+use crate::support::*;
+
+#[test]
+fn an_mpi_job_on_two_slurm_nodes() {
+    let scene = Scene::play("slurm", &[Workload::Datatypes], &[]);
+    let line = line_of("stories/datatypes.c", "vector");
+
+    let (one, text) = (scene.report("one.json"), scene.text("one.txt"));
+    println!("{text}");
+    let [rank] = one.leaking()[..] else { panic!("{text}") };
+    assert_eq!(
+        [&rank.labels["slurm_job"], &rank.labels["rank"], &rank.host],
+        [scene.text("job.txt").trim(), "2", "node2"]
+    );
+    assert_eq!((rank.line(), &rank.rest["outlier"]), (Some(line), &true.into()));
+    assert!(
+        text.contains("rank 2 on node2), OUTLIER")
+            && text.contains(&format!("datatypes.c:{line} in exchange"))
+    );
+
+    let by_owner = &scene.report("owner.json").processes[0];
+    assert!(by_owner.labels["rank"] == "2" && by_owner.rest["seconds_to_limit"].is_number(), "{by_owner:#?}");
+
+    println!("{}", scene.text("every.txt"));
+    for name in ["every.json", "prolog.json"] {
+        let every = scene.report(name);
+        let at_line: Vec<_> = every.causes.iter().filter(|cause| cause["frame"]["line"] == line).collect();
+        assert!(
+            matches!(at_line[..], [only] if only["processes"].as_array().unwrap().len() == 4),
+            "{name}: {:#?}",
+            every.causes
+        );
+        assert_eq!(
+            (&every.causes[0]["frame"]["line"], &every.causes[0]["hosts"]),
+            (&line.into(), &serde_json::json!(["node1", "node2"]))
+        );
+    }
+}
+
+#[test]
+fn the_prolog_and_the_epilog_exit_with_0_with_nothing_to_go_on() {
+    for script in ["slurm/prolog", "slurm/epilog"] {
+        let output = Command::new(deploy().join(script)).env_clear().output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}
