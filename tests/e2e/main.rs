@@ -14,6 +14,7 @@ mod exact_bytes;
 mod filters;
 mod install;
 mod lifecycle;
+mod limits;
 mod marking;
 mod names;
 mod outputs;

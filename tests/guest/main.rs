@@ -105,6 +105,33 @@ fn files_left_in_tmpfs_are_charged_to_the_job_and_bring_its_limit_closer() {
 }
 
 #[test]
+fn memory_high_comes_before_the_limit_and_is_no_kill() {
+    let (group, folder) = (limited_group("job_86", 1024 * MIB), tempfile::tempdir().unwrap());
+    fs::write(group.join("memory.high"), (256 * MIB).to_string()).unwrap();
+    let (text, mut crowd) = (folder.path().join("report.txt"), Crowd(Vec::new()));
+    crowd.add(group.to_str().unwrap(), Workload::Drip.command().arg("leak"));
+    let mut tracer = leakbpf();
+    tracer.args(["--format", "json", "-d", "12", "--pid", &crowd.0[0].id().to_string(), "-o"]).arg(&text);
+    let report = Report::of_success(&tracer.output().unwrap());
+    let process = report.process();
+    let limits = &process.rest["limits"];
+    let room = process.rest["seconds_to_limit"].as_f64().unwrap()
+        * process.rest["growth_bytes_per_s"].as_f64().unwrap();
+    assert_near(
+        "the room",
+        room as u64,
+        256 * MIB - process.rest["cgroup"]["usage_bytes"].as_u64().unwrap(),
+        4 * MIB,
+    );
+    assert_eq!([&limits[0]["kind"], &limits[1]["kind"]], ["cgroup_high", "cgroup"], "{limits}");
+    let text = fs::read_to_string(text).unwrap();
+    assert!(
+        text.contains("its 256 MiB memory.high in about") && text.contains("throttled, not killed"),
+        "{text}"
+    );
+}
+
+#[test]
 fn swapped_pages_stay_retained_and_are_no_longer_resident() {
     require_guest();
     for program in ["mkswap", "swapon"] {

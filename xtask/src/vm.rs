@@ -37,6 +37,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
     ];
     let newer = [
         "bring_its_limit",
+        "memory_high",
         "swapped_pages",
         "hugetlb_pages",
         "a_kernel_thread",
@@ -51,7 +52,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 }
 
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 27] = [
+const HOST_ONLY: [&str; 28] = [
     "ctrl_z",
     "marking::",
     "a_musl_command",
@@ -62,6 +63,7 @@ const HOST_ONLY: [&str; 27] = [
     "diff::",
     "filters::",
     "install::",
+    "limits::",
     "top::",
     "tracer_safety::",
     "rounds_of",

@@ -42,6 +42,21 @@ fn an_mpi_job_on_two_slurm_nodes() {
 }
 
 #[test]
+fn a_job_is_cancelled_by_polling_about_when_the_report_says() {
+    let scene = Scene::play("slurm_polling", &[Workload::Drip], &[]);
+    let report = scene.report("report.json");
+    let first = &report.processes[0];
+    let (foreseen, limit) = (first.rest["seconds_to_limit"].as_f64().unwrap(), &first.rest["limits"][0]);
+    let lasted: f64 = scene.text("lasted.txt").trim().parse().unwrap();
+    assert!(
+        (0.5..2.0).contains(&(foreseen / lasted)),
+        "{foreseen} s were foreseen, and it lasted {lasted} s"
+    );
+    assert!(limit["kind"] == "slurm_job" && limit["limit_bytes"] == 120 * MIB, "{limit}");
+    assert!(scene.text("job.log").to_lowercase().contains("exceeded"), "{}", scene.text("job.log"));
+}
+
+#[test]
 fn the_prolog_and_the_epilog_exit_with_0_with_nothing_to_go_on() {
     for script in ["slurm/prolog", "slurm/epilog"] {
         let output = Command::new(deploy().join(script)).env_clear().output().unwrap();

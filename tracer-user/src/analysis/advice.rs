@@ -103,7 +103,7 @@ fn for_slack(latest: &ProcessSnapshot) -> Option<String> {
 fn for_collector(report: &ProcessReport, latest: &ProcessSnapshot) -> Option<String> {
     let (runtime, hint) =
         HEAP_HINTS.iter().find(|(runtime, _)| latest.context.runtime.as_deref() == Some(runtime))?;
-    let limit = report.cgroup.as_ref()?.limit_bytes.filter(|limit| *limit < report.machine.memory_bytes)?;
+    let limit = report.lowest_limit()?.limit_bytes;
     let is_at_risk = report.ended == Some(Ended::OomKill)
         || report.verdict != Verdict::Stable
         || report.peak.rss_bytes > limit / 2;

@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{ProcessId, StackId, Tid};
-use crate::ledger::{Breakdown, Held, Losses, ProcessSnapshot, SiteId, SiteSnapshot, Snapshot, Time};
+use crate::ledger::{
+    Breakdown, Held, LimitKind, Losses, ProcessSnapshot, SiteId, SiteSnapshot, Snapshot, Time,
+};
 
 const MAX_SAMPLES: usize = 256;
 const MAX_ENDED_PROCESSES: usize = 1024;
@@ -63,6 +65,9 @@ pub struct Sample {
     pub reachable: Option<(u32, u64, u64)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub after_collection: Option<u64>,
+    /// The size of all its mappings, if that has a limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address_space: Option<u64>,
 }
 
 impl Sample {
@@ -267,6 +272,8 @@ impl ProcessHistory {
                 .as_ref()
                 .map(|found| (found.reading, found.bytes, found.block_bytes)),
             after_collection: context.after_collection,
+            address_space: (context.limits.iter().find(|limit| limit.kind == LimitKind::AddressSpace))
+                .map(|limit| limit.used_bytes),
         }
     }
 

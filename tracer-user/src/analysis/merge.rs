@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, Verdict,
-    expand_hosts, verdict,
+    expand_hosts, forecast,
 };
 use crate::ledger::{Filter, Losses};
 use crate::stacks::Frame;
@@ -35,7 +35,7 @@ impl Part {
         let history = &trace.history;
         let mut processes: Vec<_> =
             history.processes().map(|found| super::process(trace, found, suppressions, has_detail)).collect();
-        verdict::forecast(&mut processes);
+        forecast::forecast(&mut processes);
         let lost = history.losses.total();
         let node = Node {
             host: Some(trace.about.host.clone()),
@@ -51,7 +51,10 @@ impl Part {
 
 impl ProcessReport {
     pub fn is_suspect(&self) -> bool {
-        self.verdict < Verdict::Plateau || self.is_climbing || self.ended == Some(super::Ended::OomKill)
+        self.verdict < Verdict::Plateau
+            || self.is_climbing
+            || self.seconds_to_limit.is_some()
+            || self.ended == Some(super::Ended::OomKill)
     }
 
     pub fn climb(&self) -> i64 {

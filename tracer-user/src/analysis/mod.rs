@@ -4,6 +4,7 @@
 mod advice;
 pub mod diff;
 mod findings;
+mod forecast;
 mod history;
 mod hostlist;
 mod managed;
@@ -107,6 +108,8 @@ fn process(
         reason: judgement.reason.clone(),
         growth_bytes_per_s: judgement.rate as i64,
         seconds_to_limit: None,
+        limits: forecast::limits(&latest.context),
+        pace: forecast::Pace::of(history),
         filling_bytes_per_s: verdict::filling_rate(history, judgement.rate) as i64,
         is_climbing: judgement.is_climbing,
         is_passing: false,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::forecast::Pace;
 use crate::ids::{Pid, Tid};
-use crate::ledger::{Breakdown, Cgroup, Filter, Growth, Losses, Memory};
+use crate::ledger::{Breakdown, Cgroup, Filter, Growth, LimitKind, Losses, Memory};
 use crate::stacks::Frame;
 
 pub const SCHEMA: u32 = 1;
@@ -110,6 +111,10 @@ pub struct ProcessReport {
     pub reason: String,
     pub growth_bytes_per_s: i64,
     pub seconds_to_limit: Option<f64>,
+    /// The one that it meets first comes first.
+    pub limits: Vec<LimitReport>,
+    #[serde(skip)]
+    pub pace: Pace,
     /// How fast it uses up its room. The holes that a leak leaves can make that more than its growth.
     #[serde(skip)]
     pub filling_bytes_per_s: i64,
@@ -234,6 +239,24 @@ pub struct FreeHeapReport {
     pub pinned_bytes: u64,
     /// The main arena first.
     pub arena_bytes: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LimitReport {
+    pub kind: LimitKind,
+    /// The cgroup, job or step whose processes share it.
+    pub scope: Option<String>,
+    pub limit_bytes: u64,
+    pub used_bytes: u64,
+    /// How fast the room is used up, if this process takes part in that.
+    pub growth_bytes_per_s: i64,
+    pub seconds_left: Option<f64>,
+    /// Other processes add to that rate.
+    #[serde(skip)]
+    pub is_shared: bool,
+    /// It may be reached sooner.
+    #[serde(skip)]
+    pub is_upper_bound: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

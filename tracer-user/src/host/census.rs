@@ -11,7 +11,8 @@ use super::glibc::{self, MainArena, PageReader};
 use super::labels::{self, Labels};
 use super::memory::Memory;
 use super::memory_files::{self, MemoryFiles};
-use super::{Fields, Mapping, Process, Root};
+use super::slurm::PolledLimits;
+use super::{Fields, Mapping, Process, Root, address_space};
 use crate::ids::{Address, Span, intersection, length};
 use crate::ledger::{Arena, Backing, Census, Context, Counters, Mapper};
 
@@ -202,24 +203,33 @@ fn first_bytes(spans: impl Iterator<Item = Span>, mut budget: u64) -> Vec<Span> 
     spans.map(take).filter(|span| !span.is_empty()).collect()
 }
 
-/// Adds the machine's and the cgroups' figures to the censuses of one round. Each group is read once.
+/// Adds the machine's figures, the cgroups' and the limits to the censuses of one round. Each group is read once.
 pub fn read_contexts<'a>(censuses: impl Iterator<Item = (Process, &'a mut Census)>) {
     let machine = Fields::read("/proc/meminfo").ok();
     let machine = |name| machine.as_ref().and_then(|fields| fields.number(name)).unwrap_or(0);
     let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (process, census) in censuses {
-        groups.entry(Membership::of(process)).or_default().push((process.pid, census));
+        groups.entry(Membership::of(process)).or_default().push((process, census));
     }
+    let mut polled = Vec::new();
     for (group, members) in groups {
-        let pids: Vec<_> = members.iter().map(|(pid, _)| *pid).collect();
+        let pids: Vec<_> = members.iter().map(|(process, _)| process.pid).collect();
         let mapped_shmem = members.iter().map(|(_, census)| census.counters.shared).sum();
-        let cgroup =
-            group.and_then(|group| group.read(&String::from_utf8_lossy(&mounts), &pids, mapped_shmem));
-        for (_, census) in members {
-            census.context.cgroup.clone_from(&cgroup);
-            census.context.machine_bytes = machine("MemTotal");
-            census.context.machine_available_bytes = machine("MemAvailable");
+        let (cgroup, limits) = group
+            .and_then(|group| group.read(&String::from_utf8_lossy(&mounts), &pids, mapped_shmem))
+            .unzip();
+        let limits = limits.unwrap_or_default();
+        for (process, Census { context, .. }) in members {
+            context.cgroup.clone_from(&cgroup);
+            context.limits = limits.iter().cloned().chain(address_space::limit(process)).collect();
+            context.machine_bytes = machine("MemTotal");
+            context.machine_available_bytes = machine("MemAvailable");
+            if PolledLimits::may_apply(&context.labels, &limits) {
+                polled.push((process, context));
+            }
         }
     }
+    let jobs = PolledLimits::read(&polled.iter().map(|(process, _)| *process).collect::<Vec<_>>());
+    polled.into_iter().for_each(|(process, context)| context.limits.extend(jobs.of(process.pid)));
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Fields, Process};
 use crate::ids::Pid;
-use crate::ledger::Cgroup;
+use crate::ledger::{Cgroup, Limit, LimitKind};
 
 /// v1 has no word for "no limit", only a number near the largest.
 const UNLIMITED: u64 = 1 << 62;
@@ -67,8 +67,9 @@ impl Membership {
         })
     }
 
+    /// Gives the group, and the limits on it and its ancestors.
     /// `traced` are the traced processes in the group, and `mapped_shmem` is their resident shared memory.
-    pub fn read(&self, mounts: &str, traced: &[Pid], mapped_shmem: u64) -> Option<Cgroup> {
+    pub fn read(&self, mounts: &str, traced: &[Pid], mapped_shmem: u64) -> Option<(Cgroup, Vec<Limit>)> {
         let dialect = if self.is_v1 { &V1 } else { &V2 };
         let lineage = self.lineage(mounts)?;
         // In v2, a group whose parent has not enabled the controller is charged to an ancestor.
@@ -81,25 +82,37 @@ impl Membership {
         let kernel = number(directory, "memory.kmem.usage_in_bytes")
             .or(stat.number("kernel").map(|bytes| bytes + count("sock")));
 
-        let mut cgroup = Cgroup {
+        let mut limits = Vec::new();
+        for (name, directory) in &lineage {
+            // v1 has no such file as the second.
+            for (kind, file) in [(LimitKind::Cgroup, dialect.limit), (LimitKind::CgroupHigh, "memory.high")] {
+                if let Some(bytes) = number(directory, file).filter(|bytes| *bytes < UNLIMITED) {
+                    let used_bytes = dialect.committed(directory);
+                    limits.push(Limit { kind, scope: Some(name.clone()), bytes, used_bytes });
+                }
+            }
+        }
+        // v1 also tells of a limit on an ancestor that is not mounted here.
+        let is_unseen = |bytes: &u64| *bytes < UNLIMITED && limits.iter().all(|limit| *bytes < limit.bytes);
+        if let Some(bytes) = stat.number("hierarchical_memory_limit").filter(is_unseen) {
+            let used_bytes = dialect.committed(directory);
+            limits.push(Limit { kind: LimitKind::Cgroup, scope: None, bytes, used_bytes });
+        }
+
+        let hard = || limits.iter().filter(|limit| limit.kind == LimitKind::Cgroup);
+        let lowest = hard().min_by_key(|limit| limit.bytes);
+        let cgroup = Cgroup {
             path: self.path.clone(),
+            limit_bytes: lowest.map(|limit| limit.bytes),
+            limit_path: lowest.and_then(|limit| limit.scope.clone()),
+            headroom_bytes: hard().map(|limit| limit.bytes.saturating_sub(limit.used_bytes)).min(),
             usage_bytes: number(directory, dialect.usage).unwrap_or(count("anon") + count(dialect.cache)),
             unmapped_shmem_bytes: count(dialect.shmem).saturating_sub(mapped_shmem),
             page_cache_bytes: dialect.page_cache(&stat),
             kernel_bytes: kernel.unwrap_or_else(kernel_parts),
             is_exclusive: traced.len() == 1 && holds_only(directory, traced),
-            ..Cgroup::default()
         };
-        for (name, directory) in &lineage {
-            if let Some(limit) = number(directory, dialect.limit) {
-                cgroup.apply_limit(limit, Some(name), dialect.committed(directory));
-            }
-        }
-        // v1 also tells of a limit on an ancestor that is not mounted here.
-        if let Some(limit) = stat.number("hierarchical_memory_limit") {
-            cgroup.apply_limit(limit, None, dialect.committed(directory));
-        }
-        Some(cgroup)
+        Some((cgroup, limits))
     }
 }
 
@@ -113,19 +126,6 @@ impl Dialect {
         let cache = Fields::read(directory.join("memory.stat"))
             .map_or(0, |stat| self.page_cache(&stat) + stat.number("slab_reclaimable").unwrap_or(0));
         number(directory, self.usage).unwrap_or(0).saturating_sub(cache)
-    }
-}
-
-impl Cgroup {
-    fn apply_limit(&mut self, limit: u64, set_by: Option<&String>, committed: u64) {
-        if limit >= UNLIMITED {
-            return;
-        }
-        if self.limit_bytes.is_none_or(|lowest| limit < lowest) {
-            (self.limit_bytes, self.limit_path) = (Some(limit), set_by.cloned());
-        }
-        self.headroom_bytes =
-            Some(limit.saturating_sub(committed).min(self.headroom_bytes.unwrap_or(u64::MAX)));
     }
 }
 
@@ -162,7 +162,9 @@ mod tests {
             ("job/memory.max", "1000\n"),
             ("job/memory.current", "700\n"),
             ("job/memory.stat", "file 300\nshmem 100\n"),
+            ("job/memory.high", "max\n"),
             ("job/step/memory.max", "max\n"),
+            ("job/step/memory.high", "800\n"),
             ("job/step/memory.current", "600\n"),
             (
                 "job/step/memory.stat",
@@ -171,7 +173,8 @@ mod tests {
             ("job/step/cgroup.procs", "7\n"),
         ]);
         let mounts = format!("30 1 0:26 / {} rw - cgroup2 none rw\n", root.path().display());
-        let found = Membership::parse("0::/job/step\n").unwrap().read(&mounts, &[Pid(7)], 30).unwrap();
+        let (found, limits) =
+            Membership::parse("0::/job/step\n").unwrap().read(&mounts, &[Pid(7)], 30).unwrap();
         let expected = Cgroup {
             path: "/job/step".into(),
             limit_bytes: Some(1000),
@@ -184,6 +187,15 @@ mod tests {
             is_exclusive: true,
         };
         assert_eq!(found, expected);
+        let limit =
+            |kind, path: &str, bytes, used_bytes| Limit { kind, scope: Some(path.into()), bytes, used_bytes };
+        assert_eq!(
+            limits,
+            [
+                limit(LimitKind::CgroupHigh, "/job/step", 800, 400),
+                limit(LimitKind::Cgroup, "/job", 1000, 500)
+            ]
+        );
     }
 
     #[test]
@@ -199,7 +211,7 @@ mod tests {
             root.path().display()
         );
         let member = Membership::parse("5:cpu:/other\n4:memory:/docker/a\n0::/unified\n").unwrap();
-        let found = member.read(&mounts, &[Pid(7)], 0).unwrap();
+        let (found, _) = member.read(&mounts, &[Pid(7)], 0).unwrap();
         assert_eq!(
             (found.limit_bytes, found.headroom_bytes, found.is_exclusive),
             (Some(2000), Some(1500), false)

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 
 use super::Process;
 use super::user::Account;
+use crate::ids::Pid;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -107,17 +108,18 @@ pub fn from_cgroups(paths: &[String]) -> Labels {
     labels
 }
 
+pub fn variable<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
+    let mut entries = environment.split(|byte| *byte == 0);
+    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))?;
+    str::from_utf8(value).ok().filter(|value| value.len() <= MAX_VALUE_BYTES)
+}
+
+pub fn parent(process: Process) -> Option<Process> {
+    Process::find(Pid(process.status().ok()?.number("PPid")? as u32))
+}
+
 /// A process can forge its environment and not its cgroup, so what the cgroup says stands.
 pub fn add_variables(labels: &mut Labels, environment: &[u8]) {
-    let value = |name: &str| {
-        let mut entries = environment.split(|byte| *byte == 0);
-        str::from_utf8(
-            entries
-                .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-                .filter(|value| value.len() <= MAX_VALUE_BYTES)?,
-        )
-        .ok()
-    };
     let is_in_pod = labels.contains_key("pod");
     for (label, names) in VARIABLES {
         let is_valid = |value: &&str| match label {
@@ -128,7 +130,7 @@ pub fn add_variables(labels: &mut Labels, environment: &[u8]) {
             }
             _ => is_number(value),
         };
-        if let Some(value) = names.iter().filter_map(|name| value(name)).find(is_valid) {
+        if let Some(value) = names.iter().filter_map(|name| variable(environment, name)).find(is_valid) {
             labels.entry(label.into()).or_insert(value.into());
         }
     }

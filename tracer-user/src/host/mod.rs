@@ -1,5 +1,6 @@
 //! What the machine and its processes show from outside, and the tracer's own standing there.
 
+mod address_space;
 pub mod capabilities;
 mod census;
 mod cgroup;
@@ -17,6 +18,7 @@ mod memory_files;
 mod peek;
 mod process;
 mod root;
+pub mod slurm;
 pub mod suspension;
 mod user;
 

@@ -227,6 +227,9 @@ pub struct FreeHeap {
 #[serde(default)]
 pub struct Context {
     pub cgroup: Option<Cgroup>,
+    /// All but the machine's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Vec<Limit>,
     pub machine_bytes: u64,
     pub machine_available_bytes: u64,
     /// The GPU driver library or device that is mapped.
@@ -304,6 +307,31 @@ pub struct Cgroup {
     pub kernel_bytes: u64,
     /// No other process is in the group, so its figures speak for this one.
     pub is_exclusive: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limit {
+    pub kind: LimitKind,
+    /// The cgroup, job or step whose processes share it.
+    pub scope: Option<String>,
+    pub bytes: u64,
+    /// What counts against it, without what the kernel would drop to stay under it.
+    pub used_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitKind {
+    /// `memory.max`: the kernel kills a process.
+    Cgroup,
+    /// `memory.high`: the kernel throttles the group.
+    CgroupHigh,
+    /// `RLIMIT_AS`: new mappings fail.
+    AddressSpace,
+    /// Slurm polls the processes, and cancels them.
+    SlurmJob,
+    SlurmStep,
+    Machine,
 }
 
 /// What sort of memory a site holds.

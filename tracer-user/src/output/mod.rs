@@ -4,6 +4,7 @@ mod destination;
 mod folded;
 mod html;
 pub mod json;
+mod limits;
 pub mod metrics;
 mod pprof;
 mod shares;

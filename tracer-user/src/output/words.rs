@@ -2,8 +2,8 @@
 
 use nix::sys::signal::Signal;
 
-use super::printable;
 use super::text::stack;
+use super::{limits, printable};
 use crate::analysis::diff::Outcome;
 use crate::analysis::{Ended, Finding, Kind, NodeStatus, ProcessReport, Report, Verdict, caller};
 use crate::ledger::{Filter, Memory};
@@ -111,36 +111,14 @@ pub fn verdict(process: &ProcessReport) -> String {
 }
 
 /// What follows the verdict.
-pub fn explanation(process: &ProcessReport, report: &Report) -> String {
-    let mut growing = report
-        .processes
-        .iter()
-        .filter(|other| other.seconds_to_limit.is_some() && other.host == process.host);
-    let pace = if process.seconds_to_limit.is_some() && growing.nth(1).is_some() {
-        "With the others that are growing,".into()
-    } else if process.filling_bytes_per_s > process.growth_bytes_per_s {
-        format!("In all it grows by {}/s, and at that rate", Bytes(process.filling_bytes_per_s as u64))
-    } else if process.filling_bytes_per_s < process.growth_bytes_per_s {
-        format!(
-            "Outside hugetlb pages it grows by {}/s, and at that rate",
-            Bytes(process.filling_bytes_per_s as u64)
-        )
-    } else {
-        "At this rate".into()
+pub fn explanation(process: &ProcessReport) -> String {
+    let is_plain_leak = process.verdict == Verdict::Leak && process.managed_heap.is_none();
+    let text = match limits::forecast(process) {
+        Some(forecast) if is_plain_leak => forecast,
+        Some(forecast) => format!("{} {forecast}", process.reason),
+        None => process.reason.clone(),
     };
-    let limit = process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_bytes).map(Bytes);
-    let sentence =
-        match (process.seconds_to_limit.map(Seconds), limit.filter(|_| process.room_in_cgroup().is_some())) {
-            (Some(left), Some(limit)) => {
-                format!("{pace} it reaches its {limit} limit in about {left}.")
-            }
-            (Some(left), None) => format!("{pace} the machine's memory runs out in about {left}."),
-            (None, _) => process.reason.clone(),
-        };
-    let is_explained = process.seconds_to_limit.is_none()
-        || (process.verdict == Verdict::Leak && process.managed_heap.is_none());
-    let reason = if is_explained { String::new() } else { format!("{} ", process.reason) };
-    printable(&(reason + &sentence)).into_owned()
+    printable(&text).into_owned()
 }
 
 pub fn ending(process: &ProcessReport) -> Option<String> {

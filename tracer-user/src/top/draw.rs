@@ -196,8 +196,7 @@ fn details(view: &View) -> Text<'static> {
         return if view.search.is_empty() { "No process yet." } else { "No process matches." }.into();
     };
     let name = verdict(process.verdict, words::verdict(process));
-    let mut lines =
-        vec![Line::from(vec![name, format!(". {}", words::explanation(process, &view.report)).into()])];
+    let mut lines = vec![Line::from(vec![name, format!(". {}", words::explanation(process)).into()])];
     if view.level == Level::Processes {
         let parts = words::CATEGORIES.iter().zip(process.growth.parts());
         let parts: Vec<String> = parts

@@ -7,13 +7,13 @@ use super::history::{ProcessHistory, Sample};
 use super::managed::Managed;
 use super::sites::{Assessed, judged_samples, series};
 use super::trend::{self, Point, Trend};
-use super::{ProcessReport, Shape, Verdict};
+use super::{Shape, Verdict};
 use crate::ledger::{Ending, HeapProbes, Losses};
 use crate::units::{Bytes, Seconds};
 
 const MIB: f64 = 1024.0 * 1024.0;
 /// The kernel's counters, stacks and thread caches move by about this much for no reason worth telling.
-const NOISE: f64 = MIB / 4.0;
+pub const NOISE: f64 = MIB / 4.0;
 /// Less growth than this is a leak only if sites account for it, and never a plateau.
 const NOTABLE: f64 = MIB;
 const DRIFT: f64 = 0.1;
@@ -246,39 +246,5 @@ fn doubt(history: &ProcessHistory, samples: &[Sample], losses: &Losses) -> Optio
         Some(collected::cannot_tell(runtime))
     } else {
         None
-    }
-}
-
-/// Works out when each growing process meets its limit. Those in one cgroup use up the same room.
-pub fn forecast(processes: &mut [ProcessReport]) {
-    let group =
-        |process: &ProcessReport| process.cgroup.as_ref().and_then(|cgroup| cgroup.limit_path.clone());
-    let is_growing = |process: &ProcessReport| {
-        // A collector does know the machine's size.
-        let is_bounded = process.verdict == Verdict::GcSlack && process.room_in_cgroup().is_none();
-        !is_bounded && process.ended.is_none() && process.is_climbing && process.filling_bytes_per_s > 0
-    };
-    let rates: Vec<_> = processes
-        .iter()
-        .filter(|found| is_growing(found))
-        .map(|found| (group(found), found.filling_bytes_per_s))
-        .collect();
-    for process in
-        processes.iter_mut().filter(|process| is_growing(process) && process.machine.memory_bytes > 0)
-    {
-        let (room, rate): (u64, i64) = match process.room_in_cgroup() {
-            Some(room) => {
-                (room, rates.iter().filter(|(path, _)| *path == group(process)).map(|(_, rate)| rate).sum())
-            }
-            None => (process.machine.available_bytes, rates.iter().map(|(_, rate)| rate).sum()),
-        };
-        process.seconds_to_limit = Some(room as f64 / rate as f64);
-    }
-}
-
-impl ProcessReport {
-    /// The room under the cgroup's limit, if that is what the process meets before the machine's memory runs out.
-    pub fn room_in_cgroup(&self) -> Option<u64> {
-        self.cgroup.as_ref()?.headroom_bytes.filter(|room| *room <= self.machine.available_bytes)
     }
 }

@@ -37,10 +37,10 @@ function summed(processes) {
 
 /** A sum has a limit only if its processes are under the same one. @param {import("./model.js").Process[]} processes */
 function limitOf(processes) {
-  const [{ host, limit, limitGroup, machine }] = processes;
+  const [{ host, limit, limitName, limitGroup, machine }] = processes;
   if (processes.some((process) => process.host !== host)) return null;
   const isShared = processes.every((process) => process.limit === limit && process.limitGroup === limitGroup);
-  if (limit && isShared && (limit < machine || !machine)) return { size: limit, name: "cgroup limit" };
+  if (limit && isShared) return { size: limit, name: limitName };
   return machine ? { size: machine, name: "machine\u2019s memory" } : null;
 }
 

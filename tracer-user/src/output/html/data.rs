@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::analysis::{self, NodeStatus, ProcessReport, Report, TrendLine, Verdict, is_users_code};
 use crate::output::text::{account, audit, finding, stack};
-use crate::output::{Style, Weight, printable, shares, words};
+use crate::output::{Style, Weight, limits, printable, shares, words};
 use crate::stacks::{self, is_in_runtime};
 
 /// The charts of all processes together have at most about this many points, and the suspects' have all theirs.
@@ -66,6 +66,7 @@ struct Process {
     time_left: String,
     line: String,
     limit: Option<u64>,
+    limit_name: &'static str,
     limit_group: Option<String>,
     machine: u64,
     before: [i64; 6],
@@ -163,7 +164,7 @@ pub fn page(report: &Report, style: Style) -> Page {
     let room = (MAX_MOMENTS / report.processes.len().max(1)).max(FEWEST_MOMENTS);
     let processes = report.processes.iter().enumerate().map(|(rank, found)| {
         let moments = if rank < FULL_CHARTS { usize::MAX } else { room };
-        process(found, report, words::title(found, has_hosts), moments, &mut tree)
+        process(found, words::title(found, has_hosts), moments, &mut tree)
     });
     let processes = processes.collect();
     let cause = |cause: &analysis::Cause| Cause {
@@ -189,13 +190,7 @@ pub fn page(report: &Report, style: Style) -> Page {
     }
 }
 
-fn process<'a>(
-    process: &'a ProcessReport,
-    report: &Report,
-    title: String,
-    moments: usize,
-    tree: &mut Tree<'a>,
-) -> Process {
+fn process<'a>(process: &'a ProcessReport, title: String, moments: usize, tree: &mut Tree<'a>) -> Process {
     let (telling, mut threads) = (process.telling(), FxHashMap::default());
     let [shares, peak_shares] = [process, shares::source(process, Weight::Peak)].map(|state| {
         let mut finding_of = vec![-1; state.sites.len()];
@@ -214,13 +209,13 @@ fn process<'a>(
         };
         shares::of(state).map(share).collect()
     });
-    let cgroup = process.cgroup.as_ref();
+    let limit = process.lowest_limit();
     Process {
         title,
         host: text(&process.host),
         verdict: process.verdict,
         verdict_name: words::verdict_name(process.verdict),
-        explanation: words::explanation(process, report),
+        explanation: words::explanation(process),
         ending: words::ending(process),
         is_suspect: process.is_suspect(),
         is_outlier: process.outlier,
@@ -228,8 +223,9 @@ fn process<'a>(
         rss: process.rss_end_bytes,
         time_left: words::time_left(process),
         line: line(&process.line),
-        limit: cgroup.and_then(|cgroup| cgroup.limit_bytes),
-        limit_group: cgroup.and_then(|cgroup| cgroup.limit_path.as_deref()).map(text),
+        limit: limit.map(|limit| limit.limit_bytes),
+        limit_name: limit.map_or("", |limit| limits::name(limit.kind)),
+        limit_group: limit.and_then(|limit| limit.scope.as_deref()).map(text),
         machine: process.machine.memory_bytes,
         before: process.before_trace.parts(),
         growth: process.growth.parts(),

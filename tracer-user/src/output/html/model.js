@@ -9,7 +9,8 @@ import { byId, html, input, select } from "./dom.js";
  * @typedef {{
  *   title: string, host: string, verdict: string, verdictName: string, explanation: string, ending: string?,
  *   isSuspect: boolean, isOutlier: boolean, rate: number, rss: number, timeLeft: string, line: string,
- *   limit: number?, limitGroup: string?, machine: number, before: number[], growth: number[], remarks: string[],
+ *   limit: number?, limitName: string, limitGroup: string?, machine: number,
+ *   before: number[], growth: number[], remarks: string[],
  *   advice: string?, notes: string[], timeline: number[][], threads: string[], findings: Finding[],
  *   noSites: string, hasLetGo: boolean, shares: Share[], peakShares: Share[],
  * }} Process

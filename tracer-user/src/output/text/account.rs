@@ -6,6 +6,7 @@ use super::printable;
 use super::words::CATEGORIES;
 use crate::analysis::{ProcessReport, Verdict};
 use crate::ledger::Growth;
+use crate::output::limits;
 use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// Smaller figures are left out of the sentences under the table.
@@ -47,7 +48,10 @@ pub fn write(process: &ProcessReport, to: &mut dyn Write) -> io::Result<()> {
 
 /// What goes under the table.
 pub fn remarks(process: &ProcessReport) -> impl Iterator<Item = String> {
-    [outside_rss(process), free_heap(process), managed_heap(process), cgroup(process)].into_iter().flatten()
+    [outside_rss(process), free_heap(process), managed_heap(process), cgroup(process)]
+        .into_iter()
+        .flatten()
+        .chain(limits::usage(process))
 }
 
 fn outside_rss(process: &ProcessReport) -> Option<String> {

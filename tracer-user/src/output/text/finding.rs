@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::paint::STRONG;
 use super::{printable, stack, words};
 use crate::analysis::{Ended, Finding, Kind, ProcessReport, Shape, Site, is_users_code};
-use crate::ledger::Memory;
+use crate::ledger::{LimitKind, Memory};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
 /// Every program touches a few pages of its stack and data, which is noise beside any real finding.
@@ -44,9 +44,9 @@ pub fn write_all(process: &ProcessReport, top: usize, to: &mut dyn Write) -> io:
     }
     if let Some(largest) = untouched.first() {
         let (bytes, place) = (Bytes(retained(&untouched)), stack::place(largest.frame.as_deref()));
-        remarks.push(format!(
-            "Mapped and not resident, which costs nothing: {bytes}, most of all from {place}."
-        ));
+        let is_limited = process.limits.iter().any(|limit| limit.kind == LimitKind::AddressSpace);
+        let cost = if is_limited { "counts against its address-space limit" } else { "costs nothing" };
+        remarks.push(format!("Mapped and not resident, which {cost}: {bytes}, most of all from {place}."));
     }
     remarks.iter().try_for_each(|remark| writeln!(to, "{remark}"))?;
     if remarks.is_empty() { Ok(()) } else { writeln!(to) }

@@ -26,12 +26,7 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
     let title = |process: &ProcessReport| words::title(process, has_hosts);
     let headline = |process: &ProcessReport| {
         let colour = paint::of(process.verdict);
-        format!(
-            "{}: {colour}{}{colour:#}. {}",
-            title(process),
-            verdict(process),
-            words::explanation(process, report)
-        )
+        format!("{}: {colour}{}{colour:#}. {}", title(process), verdict(process), words::explanation(process))
     };
     if report.is_audit || report.nodes.len() > 1 {
         audit::write(report, top, to)?;
@@ -57,7 +52,8 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
     let mut room = 0..DETAILED_PROCESSES;
     let (detailed, others): (Vec<_>, Vec<_>) = report.processes.iter().partition(|process| {
         let is_large = !process.is_passing && size(process) >= largest / 4;
-        (process.verdict < Verdict::Inconclusive || is_large) && room.next().is_some()
+        let is_at_risk = process.verdict < Verdict::Inconclusive || process.seconds_to_limit.is_some();
+        (is_at_risk || is_large) && room.next().is_some()
     });
     for process in detailed {
         writeln!(to, "{}", headline(process))?;
