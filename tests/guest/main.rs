@@ -5,6 +5,7 @@
 mod support;
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -266,6 +267,35 @@ fn an_audit_puts_one_leak_first_among_200_and_labels_come_from_cgroups() {
         (vec![crowd.0[197].id()], &container)
     );
     assert_eq!(pids(&audit(&["--cgroup", "/sys/fs/cgroup/system.slice", "-d", "1"])).len(), 3);
+}
+
+/// As Slurm 26.05 lays jobs out.
+#[test]
+fn a_process_with_no_environment_is_found_in_a_job_whose_cgroup_goes_by_its_unique_id() {
+    let (mut crowd, folder) = (Crowd(Vec::new()), tempfile::tempdir().unwrap());
+    let step = |job: &str, part: &str| format!("slurm.slice/slurmstepd.scope/{job}/step_0/{part}");
+    let (with_daemon, with_sibling) = ("s5K1KKYAYG5D00", "s5K1KKYAYG5D01");
+    let task = |variables: &[(&str, &str)]| {
+        let mut command = Workload::Drip.command();
+        command.arg("steady").env_clear().envs(variables.iter().copied());
+        command
+    };
+    crowd.add(&step(with_daemon, "user/task_0"), &mut task(&[]));
+    crowd.add(&step(with_daemon, "user/task_1"), &mut task(&[("SLURM_JOB_ID", "92")]));
+    let daemon = folder.path().join("slurmstepd");
+    std::os::unix::fs::symlink(Workload::Drip.path(), &daemon).unwrap();
+    crowd.add(&step(with_daemon, "slurm"), Command::new(daemon).arg0("slurmstepd: [91.0]").arg("steady"));
+    crowd.add(&step(with_sibling, "user/task_0"), &mut task(&[]));
+    let in_array = [("SLURM_JOB_ID", "92"), ("SLURM_ARRAY_JOB_ID", "89"), ("SLURM_ARRAY_TASK_ID", "3")];
+    crowd.add(&step(with_sibling, "user/task_1"), &mut task(&in_array));
+
+    for (job, members) in [("91", 0..3), ("92", 3..5), ("89_3", 3..5), (with_sibling, 3..5)] {
+        let options = ["--format", "json", "--mode", "pages", "-d", "1", "--slurm-job", job];
+        let report = Report::of_success(&leakbpf().args(options).output().unwrap());
+        let mut pids: Vec<u32> = report.processes.iter().map(|process| process.pid).collect();
+        pids.sort();
+        assert_eq!(pids, crowd.0[members].iter().map(|child| child.id()).collect::<Vec<_>>(), "job {job}");
+    }
 }
 
 #[test]

@@ -32,6 +32,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "another_thread_calls_exec",
         "a_command_is_traced",
         "an_audit_puts",
+        "by_its_unique_id",
         "a_victim_whose",
         "on_an_overlay",
     ];

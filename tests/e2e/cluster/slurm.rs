@@ -57,6 +57,18 @@ fn a_job_is_cancelled_by_polling_about_when_the_report_says() {
 }
 
 #[test]
+fn a_rank_is_the_innermost_launchers() {
+    let report = Scene::play("slurm_ranks", &[], &[]).report("report.json");
+    let ranks = |program: &str| {
+        let processes = report.processes.iter().filter(|process| process.comm == program);
+        let mut ranks: Vec<&str> = processes.map(|process| &*process.labels["rank"]).collect();
+        ranks.sort();
+        ranks.join(" ")
+    };
+    assert_eq!(["worker", "stray", "inner"].map(ranks), ["0 1 2 3", "0 1", "0 1"]);
+}
+
+#[test]
 fn the_prolog_and_the_epilog_exit_with_0_with_nothing_to_go_on() {
     for script in ["slurm/prolog", "slurm/epilog"] {
         let output = Command::new(deploy().join(script)).env_clear().output().unwrap();

@@ -1,13 +1,13 @@
 //! Says whose a process is: its user, container, pod, unit, job and rank.
 //!
-//! Of its environment only the variables named here are kept, and only if they look like ids.
+//! Of its environment only the variables named here and its rank are kept, and only if they look like ids.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Mutex;
 
-use super::Process;
 use super::user::Account;
+use super::{Process, rank, slurm};
 use crate::ids::Pid;
 
 pub type Labels = BTreeMap<String, String>;
@@ -18,10 +18,7 @@ const VARIABLES: [(&str, &[&str]); 6] = [
     ("slurm_array_task", &["SLURM_ARRAY_TASK_ID"]),
     ("slurm_job", &["SLURM_JOB_ID", "SLURM_JOBID"]),
     ("slurm_step", &["SLURM_STEP_ID", "SLURM_STEPID"]),
-    (
-        "rank",
-        &["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "RANK", "SLURM_PROCID"],
-    ),
+    ("slurm_uid", &["SLURM_JOB_SLUID"]),
     ("pod_name", &["HOSTNAME"]),
 ];
 const MAX_VALUE_BYTES: usize = 128;
@@ -38,7 +35,18 @@ pub fn cgroups(process: Process) -> Vec<String> {
 
 pub fn of(process: Process) -> Labels {
     let mut labels = from_cgroups(&cgroups(process));
-    add_variables(&mut labels, &process.environment());
+    let (job, environment) = (slurm::job_of(&labels).unwrap_or_default(), process.environment());
+    if let Some(number) = job.number {
+        labels.entry("slurm_job".into()).or_insert(number);
+    }
+    add_variables(&mut labels, &environment);
+    for (label, value) in job.labels {
+        labels.entry(label).or_insert(value);
+    }
+    let mut latest = process;
+    let ancestors = std::iter::from_fn(|| parent(latest).inspect(|parent| latest = *parent));
+    let rank = rank::of(&environment, ancestors.map(|ancestor| (ancestor.name(), ancestor.environment())));
+    labels.extend(rank.map(|rank| ("rank".into(), rank.into())));
     labels.extend(process.uid().map(|uid| ("user".into(), user_name(uid))));
     labels
 }
@@ -53,8 +61,13 @@ fn user_name(uid: u32) -> String {
         .map_or_else(|_| uid.to_string(), |mut names| names.entry(uid).or_insert_with(look_up).clone())
 }
 
-fn is_number(text: &str) -> bool {
+pub fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The form of a job's unique id in Slurm.
+fn is_sluid(text: &str) -> bool {
+    text.len() == 14 && text.starts_with('s') && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
 }
 
 pub fn from_cgroups(paths: &[String]) -> Labels {
@@ -96,9 +109,7 @@ pub fn from_cgroups(paths: &[String]) -> Labels {
                 Some(("job", id)) if in_slurm && is_number(id) => set("slurm_job", id),
                 Some(("step", id)) if in_slurm => set("slurm_step", id),
                 // From 26.05 on, a job's group has its unique id, which is not its number.
-                None if parent.ends_with("slurmstepd.scope") && part.len() == 14 && part.starts_with('s') => {
-                    set("slurm_uid", part)
-                }
+                None if parent.ends_with("slurmstepd.scope") && is_sluid(part) => set("slurm_uid", part),
                 _ => {}
             }
             in_slurm |= part.starts_with("slurm") || part.ends_with("slurmstepd.scope");
@@ -128,6 +139,7 @@ pub fn add_variables(labels: &mut Labels, environment: &[u8]) {
                     && !value.is_empty()
                     && value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
             }
+            "slurm_uid" => is_sluid(value),
             _ => is_number(value),
         };
         if let Some(value) = names.iter().filter_map(|name| variable(environment, name)).find(is_valid) {
@@ -143,6 +155,10 @@ mod tests {
     fn labels(path: &str, environment: &str) -> String {
         let mut labels = from_cgroups(&[path.replace("ID", &"ab".repeat(32))]);
         add_variables(&mut labels, environment.replace(' ', "\0").as_bytes());
+        let environment = environment.replace(' ', "\0");
+        labels.extend(
+            rank::of(environment.as_bytes(), std::iter::empty()).map(|rank| ("rank".into(), rank.into())),
+        );
         let pairs: Vec<String> = labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
         pairs.join(" ").replace(&"ab".repeat(32), "ID")
     }

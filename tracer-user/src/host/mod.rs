@@ -17,6 +17,7 @@ mod memory;
 mod memory_files;
 mod peek;
 mod process;
+mod rank;
 mod root;
 pub mod slurm;
 pub mod suspension;
@@ -56,4 +57,5 @@ pub fn fuzz(bytes: &[u8]) {
     maps::parse(bytes);
     let paths: Vec<String> = String::from_utf8_lossy(bytes).lines().map(Into::into).collect();
     labels::add_variables(&mut labels::from_cgroups(&paths), bytes);
+    rank::of(bytes, std::iter::empty());
 }
