@@ -45,6 +45,7 @@ pub fn main() -> ExitCode {
             Some(Verb::Top(options)) => commands::top::run(&options),
             Some(Verb::Agent(options)) => commands::agent::run(&options),
             Some(Verb::Doctor(options)) => commands::doctor::run(&options),
+            Some(Verb::Prune(options)) => commands::prune::run(&options),
             Some(Verb::Completions { shell }) => commands::manual::completions(shell),
             Some(Verb::Manual { folder }) => commands::manual::pages(&folder),
             Some(Verb::Symbols) => stacks::serve_symbols().map(|()| ExitCode::SUCCESS),

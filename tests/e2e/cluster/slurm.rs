@@ -1,6 +1,8 @@
 //! The Slurm scripts.
 
+use std::fs::{self, File};
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use crate::support::*;
 
@@ -66,6 +68,65 @@ fn a_rank_is_the_innermost_launchers() {
         ranks.join(" ")
     };
     assert_eq!(["worker", "stray", "inner"].map(ranks), ["0 1 2 3", "0 1", "0 1"]);
+}
+
+#[test]
+fn with_no_epilog_a_tracer_outlasts_a_gap_between_steps_and_ends_with_its_job() {
+    let scene = Scene::play("slurm_no_epilog", &[Workload::Drip], &[]);
+    let report = scene.report("report.json");
+    assert!(report.nodes.iter().all(|node| node["status"] == "ok"), "{:?}", report.nodes);
+    let mut steps: Vec<_> = (report.processes.iter().filter(|process| process.comm == "drip"))
+        .map(|process| (&*process.host, &*process.labels["slurm_step"]))
+        .collect();
+    steps.sort();
+    assert_eq!(steps, [("node2", "0"), ("node2", "1")]);
+    assert_eq!(scene.text("folders.txt"), scene.text("jobs.txt"), "only these jobs have recordings");
+    assert_eq!(scene.text("pids.txt"), "");
+}
+
+#[test]
+fn pruning_removes_only_this_hosts_old_recordings() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut recording = fs::read(crate::recordings::version_1()).unwrap();
+    recording.resize(400 << 10, 0);
+    let files = [
+        ("1/n1.leakbpf", &recording[..], 40, false),
+        ("2/n1.leakbpf", &recording, 3, false),
+        ("2/n2.leakbpf", &recording, 40, true),
+        ("2/kept.leakbpf", &recording, 40, true),
+        ("3/n1.leakbpf", &recording, 2, true),
+        ("4/n1.leakbpf", &recording, 0, true),
+        ("5/n1.leakbpf", b"someone's notes", 40, true),
+        ("kept/n1.leakbpf", &recording, 40, true),
+    ];
+    for (name, bytes, days, _) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, bytes).unwrap();
+        File::open(path)
+            .unwrap()
+            .set_modified(SystemTime::now() - Duration::from_secs(days * 86_400))
+            .unwrap();
+    }
+    std::os::unix::fs::symlink("kept", folder.path().join("6")).unwrap();
+    let prune = |options: &[&str]| {
+        let output = leakbpf()
+            .env("LEAKBPF_HOST", "n1")
+            .arg("prune")
+            .arg(folder.path())
+            .args(options)
+            .output()
+            .unwrap();
+        assert!(output.status.success() && said(&output).contains("removed 1 recording"), "{output:?}");
+    };
+    prune(&[]);
+    assert!(!folder.path().join("1").exists());
+    prune(&["--max-disk", "1MiB"]);
+    assert_eq!(
+        files.map(|(name, ..)| (name, folder.path().join(name).exists())),
+        files.map(|(name, .., stays)| (name, stays))
+    );
+    crate::errors::assert_fails(leakbpf().args(["prune", "/no/such/folder"]), &["no such file", "prolog"]);
 }
 
 #[test]

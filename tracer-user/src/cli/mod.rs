@@ -2,6 +2,7 @@
 
 mod agent;
 mod habits;
+mod prune;
 mod values;
 
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use crate::ledger::Filter;
 use crate::output::{Format, Split, Weight};
 use crate::units::{parse_duration, parse_percent, parse_size};
 pub use agent::AgentOptions;
+pub use prune::PruneOptions;
 use values::{Hosts, Pids, parse_age, parse_allocator, parse_cap, parse_id, parse_output, parse_pids};
 
 const EXAMPLES: &str = "\
@@ -35,7 +37,7 @@ Exit status: 0 done, 1 failed, 2 wrong usage, 3 leak found; a failing COMMAND's 
 #[derive(Parser)]
 #[command(
     version,
-    override_usage = "leakbpf [OPTIONS] --pid <N[,N...]>\n       leakbpf [OPTIONS] -- <COMMAND> [ARG]...\n       leakbpf [OPTIONS] --all | --cgroup <PATH> | --container <ID> | --slurm-job <ID>\n       leakbpf report [OPTIONS] <FILE>...\n       leakbpf diff [OPTIONS] <OLD> <NEW>\n       leakbpf top [OPTIONS] [FILE]...\n       leakbpf agent [OPTIONS]\n       leakbpf doctor",
+    override_usage = "leakbpf [OPTIONS] --pid <N[,N...]>\n       leakbpf [OPTIONS] -- <COMMAND> [ARG]...\n       leakbpf [OPTIONS] --all | --cgroup <PATH> | --container <ID> | --slurm-job <ID>\n       leakbpf report [OPTIONS] <FILE>...\n       leakbpf diff [OPTIONS] <OLD> <NEW>\n       leakbpf top [OPTIONS] [FILE]...\n       leakbpf agent [OPTIONS]\n       leakbpf prune [OPTIONS] <FOLDER>\n       leakbpf doctor",
     after_help = EXAMPLES,
     arg_required_else_help = true,
     args_conflicts_with_subcommands = true
@@ -59,6 +61,8 @@ pub enum Verb {
     Agent(AgentOptions),
     /// Try what this kernel and these rights allow, and tell how to mend what they do not
     Doctor(DoctorOptions),
+    /// Remove this host's old recordings of Slurm jobs, as the prolog does
+    Prune(PruneOptions),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages
@@ -120,6 +124,10 @@ pub struct TraceOptions {
     /// Audit the processes of a Slurm job on this node
     #[arg(long, value_name = "ID", value_parser = parse_id)]
     pub slurm_job: Option<String>,
+
+    /// With --slurm-job, go on through gaps between its steps, and stop when squeue no longer has it on this node
+    #[arg(long, requires = "slurm_job", conflicts_with_all = ["pid", "command", "all", "cgroup", "container"])]
+    pub until_job_ends: bool,
 
     #[command(flatten)]
     pub probing: ProbingOptions,

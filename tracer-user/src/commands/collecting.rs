@@ -82,6 +82,16 @@ impl Collecting {
         let _ = self.orders.send(Order::Stop);
     }
 
+    /// Stops the trace when `wait`, which gets a thread of its own, returns.
+    pub fn stop_after(&self, wait: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+        let orders = self.orders.clone();
+        let stop = move || {
+            wait();
+            let _ = orders.send(Order::Stop);
+        };
+        std::thread::Builder::new().name("stopper".into()).spawn(stop).map(drop)
+    }
+
     /// Stops this process as Ctrl-Z asks, once that costs no target more than its budget.
     pub fn suspend(&self) {
         suspension::suspend_after(|| {

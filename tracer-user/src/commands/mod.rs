@@ -5,6 +5,7 @@ mod collecting;
 pub mod diff;
 pub mod doctor;
 pub mod manual;
+pub mod prune;
 mod recordings;
 pub mod report;
 mod reporter;

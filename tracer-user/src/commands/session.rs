@@ -1,6 +1,7 @@
 //! Takes in the collector's updates: keeps the history, names the stacks, and writes the recording.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -24,6 +25,7 @@ pub struct Session {
     next_flush: Instant,
     is_failing_to_record: bool,
     records: u64,
+    has_process: Arc<AtomicBool>,
 }
 
 impl Session {
@@ -36,6 +38,7 @@ impl Session {
             next_flush: Instant::now(),
             is_failing_to_record: false,
             records: 0,
+            has_process: Arc::default(),
         }
     }
 
@@ -45,6 +48,8 @@ impl Session {
         let news = self.trace.history.news(update.snapshot);
         self.recorder.iter_mut().for_each(|recorder| recorder.add(&news));
         self.trace.history.absorb(news);
+        let has_process = self.trace.history.processes().any(|process| process.latest.ended.is_none());
+        self.has_process.store(has_process, Ordering::Relaxed);
         if self.recorder.is_some() && Instant::now() >= self.next_flush {
             self.next_flush = Instant::now() + FLUSH_PAUSE;
             self.record(Recorder::flush);
@@ -93,6 +98,12 @@ impl Session {
 
     pub fn history(&self) -> &History {
         &self.trace.history
+    }
+
+    /// Lets another thread ask whether any process is still running.
+    pub fn has_process(&self) -> impl Fn() -> bool + Send + 'static {
+        let has_process = Arc::clone(&self.has_process);
+        move || has_process.load(Ordering::Relaxed)
     }
 
     pub fn is_running(&self, pid: Pid) -> bool {

@@ -18,7 +18,7 @@ use crate::cli::TraceOptions;
 use crate::collector::Collector;
 use crate::host::file;
 use crate::host::group::Group;
-use crate::host::{Held, Process, limits};
+use crate::host::{Held, Process, limits, slurm};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
 use crate::output;
@@ -67,7 +67,7 @@ impl Tracing {
             targets.push(probe_heap(&mut collector, id, process));
         }
         if let Some(group) = &group {
-            targets.push(audit(&mut collector, group, options.duration.is_none()));
+            targets.push(audit(&mut collector, group, options.duration.is_none() && !options.until_job_ends));
         }
         for Custom { library, prefix } in collector.unmatched_allocators() {
             log::warn!(
@@ -82,6 +82,10 @@ impl Tracing {
         let (reporter, recorder) = outputs;
         let about = collecting::about(&options.probing, filter, group.as_ref());
         let session = Session::new(about, Symbols::new(options.probing.debug_dir.clone()), recorder);
+        if let Some(job) = options.slurm_job.clone().filter(|_| options.until_job_ends) {
+            let has_process = session.has_process();
+            collecting.stop_after(move || slurm::wait_for_end(&job, has_process))?;
+        }
         Ok(Self { session, collecting, reporter, signals, group, command })
     }
 

@@ -8,6 +8,7 @@
 //! outweighs the checkpoint, the file is replaced by a new checkpoint, so it does not grow with time.
 
 mod reader;
+pub mod retention;
 #[cfg(test)]
 mod tests;
 mod writer;
