@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{licences, setup};
+use crate::{ebpf, licences, setup};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const COMPLETIONS: [(&str, &str); 3] = [
@@ -19,13 +19,14 @@ pub fn folder() -> PathBuf {
 }
 
 pub fn run(sh: &Shell) -> Result<()> {
+    let probes = ebpf::committed()?;
     setup::debian_packages(sh, &["gcc", "libc6-dev", "binutils", "dpkg"])?;
     let (dist, work) = (folder(), tempfile::tempdir()?);
     sh.remove_path(&dist)?;
     sh.create_dir(&dist)?;
     let (root, name) = (work.path().join("deb"), format!("leakbpf-{VERSION}-x86_64-linux"));
     let tree = root.join("usr");
-    fill(sh, &tree)?;
+    fill(sh, &tree, &probes)?;
     sh.write_file(
         root.join("DEBIAN/control"),
         control(&cmd!(sh, "du --summarize --apparent-size {tree}").quiet().read()?),
@@ -43,7 +44,7 @@ pub fn run(sh: &Shell) -> Result<()> {
 }
 
 /// Lays everything out as under `/usr`.
-fn fill(sh: &Shell, tree: &Path) -> Result<()> {
+fn fill(sh: &Shell, tree: &Path, probes: &[u8]) -> Result<()> {
     let program = sh.create_dir(tree.join("bin"))?.join("leakbpf");
     // The flag reaches the last link only, so all that a usual build has compiled serves again.
     cmd!(
@@ -54,6 +55,11 @@ fn fill(sh: &Shell, tree: &Path) -> Result<()> {
     sh.copy_file(setup::target_directory().join("release/leakbpf"), &program)?;
     let needs = cmd!(sh, "readelf --dynamic {program}").quiet().read()?;
     ensure!(!needs.contains("(NEEDED)"), "the program is not static; install the C library's static archive");
+    // Cargo goes by the times of files, so it can miss that the object was replaced.
+    ensure!(
+        sh.read_binary_file(&program)?.windows(probes.len()).any(|part| part == probes),
+        "the program has other probes than the committed ones; run `cargo clean --release --package leakbpf`"
+    );
 
     let pages = sh.create_dir(tree.join("share/man/man1"))?;
     cmd!(sh, "{program} manual {pages}").quiet().run()?;

@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         Task::Bench(options) => bench::run(&sh, &options),
         Task::Dist => dist::run(&sh),
         Task::Fuzz(options) => fuzz::run(&sh, &options),
-        Task::BuildEbpf => ebpf::build(&sh),
+        Task::BuildEbpf => ebpf::refresh(&sh),
         Task::Lint => {
             setup::debian_packages(&sh, &["flake8", "shellcheck"])?;
             let scripts = [sh.read_dir("deploy/slurm")?, sh.read_dir("tests/scenes")?].concat();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use xshell::{Cmd, Shell, cmd};
 
-const LINKER_VERSION: &str = "0.13.0";
+pub const LINKER_VERSION: &str = "0.13.0";
 /// Where Debian puts the LLVM that matches the one inside rustc.
 pub const LLVM: &str = "/usr/lib/llvm-22";
 

@@ -10,7 +10,7 @@ use xshell::{Shell, cmd};
 use crate::kernels::Version;
 use crate::{browser, dist, ebpf, runtimes, setup, vm};
 
-const PACKAGES: [&str; 31] = [
+const PACKAGES: [&str; 34] = [
     "gcc",
     "g++",
     "libc6-dev",
@@ -42,6 +42,9 @@ const PACKAGES: [&str; 31] = [
     "tmux",
     "git",
     "procps",
+    "fuse3",
+    "squashfuse",
+    "squashfs-tools",
 ];
 const CORPUS_REPEATS: usize = 10;
 const REPEATED_BYTES: usize = 6000;
@@ -78,9 +81,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         dist::run(sh)?;
         return e2e(sh, &build(sh)?, &filters.chain(versions.iter().copied()).collect::<Vec<_>>());
     }
-    // First, as it checks the committed object, which the next step rebuilds.
     cmd!(sh, "cargo test --package xtask").run()?;
-    ebpf::build(sh)?;
+    ebpf::check_reproduces(sh)?;
     // Before the usual build, whose program it replaces.
     dist::run(sh)?;
     let suites = build(sh)?;
