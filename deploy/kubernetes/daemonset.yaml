@@ -1,3 +1,6 @@
+# The pods start once their token exists. Prometheus needs the same one:
+#   (umask 077; openssl rand -hex 32 >agent-token)
+#   kubectl --namespace leakbpf create secret generic leakbpf --from-file=agent-token
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -18,9 +21,6 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: leakbpf
-      annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9477"
     spec:
       hostPID: true
       automountServiceAccountToken: false
@@ -33,7 +33,7 @@ spec:
         - name: agent
           # Build it from the Containerfile beside this file, and push it to your registry.
           image: leakbpf:0.1.0
-          args: [agent, --listen, "0.0.0.0:9477"]
+          args: [agent, --listen, "0.0.0.0:9477", --token-file, /etc/leakbpf/agent-token]
           env:
             - name: LEAKBPF_HOST
               valueFrom:
@@ -60,7 +60,19 @@ spec:
           volumeMounts:
             - name: recordings
               mountPath: /var/lib/leakbpf
+            - name: token
+              mountPath: /etc/leakbpf
+              readOnly: true
+            # For copies of the libraries on users' FUSE mounts.
+            - name: copies
+              mountPath: /var/tmp
       volumes:
+        - name: token
+          secret:
+            secretName: leakbpf
+            defaultMode: 0400
+        - name: copies
+          emptyDir: {}
         - name: recordings
           hostPath:
             path: /var/lib/leakbpf

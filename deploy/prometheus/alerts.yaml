@@ -9,7 +9,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.comm }} (pid {{ $labels.pid }}) on {{ $labels.instance }} is leaking memory"
-          description: leakbpf_finding_resident_bytes for the same pid names the line.
+          description: leakbpf_finding_resident_bytes for the same pid names the line, if the scrape sends the agent's token.
       - alert: MemoryLimitSoon
         expr: leakbpf_process_time_to_limit_seconds < 1800
         for: 2m

@@ -18,6 +18,9 @@ control() {
 eventually control get --raw /readyz
 control apply --validate=strict --warnings-as-errors -f "$DEPLOY/kubernetes/daemonset.yaml"
 control --namespace leakbpf get daemonset leakbpf --output json >daemonset.json
+# The commands in the manifest's opening comment.
+eval "$(sed -n 's/^#   //p' "$DEPLOY/kubernetes/daemonset.yaml" | sed 's/^kubectl/control/')"
+control --namespace leakbpf get secret leakbpf --output json >secret.json
 control --namespace leakbpf create serviceaccount default
 spec=$(control --namespace leakbpf get daemonset leakbpf --output 'jsonpath={.spec.template.spec}')
 echo '{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent"}, "spec": '"$spec}" |

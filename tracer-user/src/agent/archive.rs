@@ -38,6 +38,11 @@ impl Archive {
         Ok(archive)
     }
 
+    /// Where the token is kept, unless the user names another file.
+    pub fn token_path(&self) -> PathBuf {
+        self.folder.join("agent-token")
+    }
+
     /// A name for a new file. Names sort by time.
     pub fn path(&self, ending: &str) -> PathBuf {
         let stamp = humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace(['-', ':'], "");

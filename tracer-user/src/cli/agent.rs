@@ -16,9 +16,15 @@ pub struct AgentOptions {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9477", value_parser = parse_address)]
     pub listen: SocketAddr,
 
-    /// Where to keep recordings, and a report for each OOM kill
+    /// Where to keep recordings, a report for each OOM kill, and the token
     #[arg(long, value_name = "DIR", default_value = "/var/lib/leakbpf")]
     pub record_dir: PathBuf,
+
+    /// The file with the bearer token, which is made if it is missing [default: agent-token in --record-dir]
+    ///
+    /// Stacks and source locations need the token. Unless --listen is on loopback, so does all but /healthz.
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
 
     /// Start a new recording, and new trends, this often
     #[arg(long, value_name = "TIME", default_value = "6h", value_parser = parse_duration)]

@@ -15,6 +15,7 @@ use super::session::Session;
 use crate::agent::archive::Archive;
 use crate::agent::handover::Handover;
 use crate::agent::server::{self, Answer, Question, Route};
+use crate::agent::token::Token;
 use crate::analysis::{self, ProcessReport, Report, Suppressions};
 use crate::cli::AgentOptions;
 use crate::host::file;
@@ -51,9 +52,11 @@ struct Agent<'a> {
 pub fn run(options: &AgentOptions) -> Result<ExitCode> {
     let (suppressions, archive) =
         (read_suppressions(&options.suppressions)?, Archive::open(&options.record_dir, options.max_disk)?);
+    let token_path = options.token_file.clone().unwrap_or_else(|| archive.token_path());
+    let token = Token::read_or_make(&token_path)?;
     limits::raise();
     let runtime = collecting::runtime()?;
-    let (address, questions) = runtime.block_on(server::start(options.listen))?;
+    let (address, questions) = runtime.block_on(server::start(options.listen, token))?;
     let signals = Signals::new(&runtime)?;
     let mut agent = Agent {
         options,
@@ -71,6 +74,7 @@ pub fn run(options: &AgentOptions) -> Result<ExitCode> {
     while !agent.is_asked_to_stop {
         let mut collecting = agent.between_periods(&runtime, || start(options, &runtime))?;
         if std::mem::take(&mut is_first) {
+            log::info!("the bearer token for stacks and locations is in {}", token_path.display());
             log::info!("tracing this machine; metrics are at http://{address}/metrics");
         }
         agent.period_began = Instant::now();
@@ -109,7 +113,7 @@ fn answer<'a>(route: Route, updated: Instant, totals: Totals, report: impl FnOnc
     let mut body = Vec::new();
     match route {
         Route::Health => body.extend(b"ok\n"),
-        Route::Metrics => body = metrics::render(report(), totals).into(),
+        Route::Metrics(locations) => body = metrics::render(report(), totals, locations).into(),
         Route::Heap => {
             report().write(Format::Pprof, Style::default(), &mut body).map_err(|error| error.to_string())?;
         }

@@ -8,7 +8,7 @@ use std::path::{Component, Path};
 use anyhow::{Error, Result, anyhow};
 use tempfile::NamedTempFile;
 
-use super::{InvokingUser, reopening_path};
+use super::{InvokingUser, open_input, reopening_path};
 
 const MAX_LINKS: u32 = 40;
 
@@ -28,10 +28,15 @@ pub fn is_stream(path: &Path) -> bool {
     is_descriptor(path) || path.symlink_metadata().is_ok_and(|about| is_device_or_pipe(&about))
 }
 
-fn check_owner(about: &Metadata, what: &str) -> io::Result<()> {
+/// Whether it is root's, the tracer's, or the invoking user's.
+pub fn has_trusted_owner(about: &Metadata) -> bool {
     let owners =
         [Some(0), Some(nix::unistd::geteuid().as_raw()), InvokingUser::find().map(|user| user.uid.as_raw())];
-    match owners.contains(&Some(about.uid())) {
+    owners.contains(&Some(about.uid()))
+}
+
+fn check_owner(about: &Metadata, what: &str) -> io::Result<()> {
+    match has_trusted_owner(about) {
         true => Ok(()),
         false => Err(io::Error::other(format!("it leads through another user's {what}"))),
     }
@@ -133,6 +138,28 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
     let draft = draft(&folder)?;
     fill(draft.as_file().try_clone()?)?.sync_data()?;
     Ok(draft.persist(reopening_path(&folder).join(name))?)
+}
+
+/// Writes a new file that stays the tracer's, even under sudo. It fails if anything is at `path` already.
+pub fn create_secret(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let (folder, name) = place(path)?;
+    let folder = reopening_path(&folder);
+    let draft = tempfile::Builder::new().prefix(".leakbpf-").tempfile_in(&folder);
+    let mut draft = draft.map_err(|error| io::Error::from(error.kind()))?;
+    draft.write_all(contents)?;
+    draft.as_file().sync_data()?;
+    draft.persist_noclobber(folder.join(name))?;
+    Ok(())
+}
+
+/// Opens a file for reading, but not through another user's symbolic link.
+pub fn open_secret(path: &Path) -> io::Result<File> {
+    if is_descriptor(path) {
+        return open_input(path);
+    }
+    let (folder, name) = place(path)?;
+    let located = walk(folder, name, &mut { MAX_LINKS })?;
+    open_input(&reopening_path(&located))
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> Error {

@@ -28,6 +28,13 @@ pub struct Totals {
     pub lost_events: u64,
 }
 
+/// Whether the reader may see where in their source the processes allocate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Locations {
+    Shown,
+    Withheld,
+}
+
 fn label(name: &str, value: &str) -> String {
     let value: String = printable(value).chars().take(MAX_VALUE_CHARACTERS).collect();
     format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\""))
@@ -50,7 +57,7 @@ fn identity(process: &ProcessReport) -> String {
         .join(",")
 }
 
-pub fn render(report: &Report, totals: Totals) -> String {
+pub fn render(report: &Report, totals: Totals, locations: Locations) -> String {
     let live = || report.processes.iter().filter(|process| process.ended.is_none());
     let mut listed: Vec<&ProcessReport> = live().collect();
     listed.sort_by_key(|process| if process.is_suspect() { 0 } else { u64::MAX - process.rss_end_bytes });
@@ -60,7 +67,7 @@ pub fn render(report: &Report, totals: Totals) -> String {
         listed.iter().filter_map(|process| Some((identity(process), value(process)?))).collect()
     };
     let mut findings = Vec::new();
-    for process in listed.iter().filter(|process| process.is_suspect()) {
+    for process in listed.iter().filter(|process| locations == Locations::Shown && process.is_suspect()) {
         let mut places = BTreeSet::new();
         for finding in process.findings.iter().take(MAX_FINDINGS) {
             let place = label("location", &stack::place(finding.frame.as_deref()));
@@ -104,7 +111,7 @@ pub fn render(report: &Report, totals: Totals) -> String {
             "The time until its cgroup or the machine is full.",
             each(&|process| process.seconds_to_limit),
         ),
-        ("finding_resident_bytes", "What a line of a suspect holds.", findings),
+        ("finding_resident_bytes", "What a line of a suspect holds. It needs the bearer token.", findings),
         ("oom_kills_total", "OOM kills on the machine.", single(totals.oom_kills as f64)),
         ("lost_events_total", "Events that the probes could not record.", single(totals.lost_events as f64)),
     ];
@@ -139,11 +146,22 @@ mod tests {
                 }));
             },
         );
-        let text = render(&report(&trace, &Suppressions::default()), Totals::default());
+        let text = render(&report(&trace, &Suppressions::default()), Totals::default(), Locations::Shown);
         let series: Vec<&str> =
             text.lines().filter(|line| line.starts_with("leakbpf_process_verdict")).collect();
         assert_eq!(series.len(), MAX_PROCESSES);
         assert!(series[0].ends_with(r#"comm="a\"} 1\\n\\",verdict="leak"} 1"#), "{}", series[0]);
         assert!(text.contains("leakbpf_processes{verdict=\"leak\"} 80"));
+    }
+
+    #[test]
+    fn withholding_locations_takes_away_the_findings_and_nothing_else() {
+        let report = report(&trace(|t| vec![t], |_| {}), &Suppressions::default());
+        let [shown, withheld] =
+            [Locations::Shown, Locations::Withheld].map(|it| render(&report, Totals::default(), it));
+        let (findings, rest): (Vec<&str>, Vec<&str>) =
+            shown.lines().partition(|line| line.contains("location="));
+        assert!(!findings.is_empty(), "{shown}");
+        assert_eq!(withheld.lines().collect::<Vec<_>>(), rest);
     }
 }
