@@ -1,6 +1,7 @@
-//! Tests that change the machine: cgroup limits, OOM kills and swap. They run only in the guests of
+//! Tests that change the machine: cgroup limits, OOM kills, swap and FUSE. They run only in the guests of
 //! `cargo xtask vm`.
 
+mod fuse;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -49,6 +49,7 @@ pub fn main() -> ExitCode {
             Some(Verb::Completions { shell }) => commands::manual::completions(shell),
             Some(Verb::Manual { folder }) => commands::manual::pages(&folder),
             Some(Verb::Symbols) => stacks::serve_symbols().map(|()| ExitCode::SUCCESS),
+            Some(Verb::Owner) => host::serve_as_owner().map(|()| ExitCode::SUCCESS),
         }
     });
     outcome.unwrap_or_else(|error| {

@@ -7,8 +7,8 @@ use xshell::{Shell, cmd};
 
 use crate::setup;
 
-/// For a 9p root, a RAM disk and overlays, in an order in which they load. Some kernels have a few of them built in.
-const MODULES: [&str; 12] = [
+/// For a 9p root, a RAM disk, overlays and FUSE, in an order in which they load. Some kernels have a few of them built in.
+const MODULES: [&str; 13] = [
     "virtio",
     "virtio_ring",
     "virtio_pci_legacy_dev",
@@ -21,6 +21,7 @@ const MODULES: [&str; 12] = [
     "9p",
     "brd",
     "overlay",
+    "fuse",
 ];
 
 #[derive(Clone, Copy, clap::ValueEnum)]

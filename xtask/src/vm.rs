@@ -35,6 +35,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "by_its_unique_id",
         "a_victim_whose",
         "on_an_overlay",
+        "fuse::a_rootless",
     ];
     let newer = [
         "bring_its_limit",
@@ -45,6 +46,9 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "after_the_kill",
         "the_agent_saves",
         "under_a_seccomp",
+        "fuse::a_program",
+        "fuse::a_container",
+        "fuse::a_stopped",
     ];
     [
         (Version::V6_1, [&EVERY_KERNEL[..], &older].concat()),

@@ -71,6 +71,9 @@ pub enum Verb {
     /// Be the helper that reads debug information
     #[command(hide = true)]
     Symbols,
+    /// Be the helper that reads a user's files as that user
+    #[command(hide = true)]
+    Owner,
 }
 
 /// Exits with status 2 on wrong usage.

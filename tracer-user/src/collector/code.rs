@@ -1,13 +1,12 @@
 //! Keeps track of the code that one process has mapped.
 
 use std::cell::OnceCell;
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::modules::{Binary, Modules};
-use crate::host::{Mapping, Process, Root, with_inode};
+use crate::host::{Mapping, Process, Root, TargetFile, with_inode};
 use crate::ids::{Address, FileOffset, Pid, Span, length};
 use crate::stacks::{CodeMap, Module, Placed};
 
@@ -141,7 +140,7 @@ impl Code {
     }
 
     /// After a chroot, the kernel's path for a file still starts at the tracer's root.
-    fn open(&self, file: &NamedFile) -> Option<File> {
+    fn open(&self, file: &NamedFile) -> Option<TargetFile> {
         let under = |root: &Root| with_inode(root.open(&file.path), file.inode);
         under(&self.root).or_else(|| under(&Root::own().ok()?))
     }

@@ -1,7 +1,6 @@
 //! Opens each mapped file once, however many processes map it.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::{self, Allocator, Custom, EntryPoint};
-use crate::host::{self, Root};
+use crate::host::{self, Root, Stamp, TargetFile};
 use crate::runtimes::{self, Starter};
 use crate::stacks::Module;
 
@@ -31,8 +30,7 @@ impl Binary {
 
 pub struct Modules {
     customs: Vec<Custom>,
-    /// By device, inode and time of change.
-    files: FxHashMap<(u64, u64, i64, i64), Option<Arc<Binary>>>,
+    files: FxHashMap<Stamp, Option<Arc<Binary>>>,
     vdso: Option<File>,
     swept: Instant,
 }
@@ -53,17 +51,18 @@ impl Modules {
         })
     }
 
-    pub fn open(&mut self, file: File, path: &Path, root: &Arc<Root>) -> Option<Arc<Binary>> {
-        let about = file.metadata().ok()?;
-        let entry = self.files.entry((about.dev(), about.ino(), about.mtime(), about.mtime_nsec()));
-        let binary = entry.or_insert_with(|| {
-            let copy = file.try_clone().ok()?;
+    pub fn open(&mut self, file: TargetFile, path: &Path, root: &Arc<Root>) -> Option<Arc<Binary>> {
+        let stamp = file.stamp().ok()?;
+        let binary = self.files.entry(stamp).or_insert_with(|| {
+            let inode = file.inode_in_maps().unwrap_or(stamp.inode);
             let module = Module::open(file, path, Arc::clone(root));
-            let module =
+            let mut module =
                 module.inspect_err(|error| log::debug!("cannot read {}: {error}", path.display())).ok()?;
             let allocator = Allocator::of(&module, &self.customs);
+            let points = allocator.iter().flat_map(|allocator| &allocator.entry_points);
+            module.probed_offsets = points.map(|point| point.probe_at.0).collect();
             Some(Arc::new(Binary {
-                inode: allocator.as_ref().map(|_| host::inode_in_maps(&copy).unwrap_or(about.ino())),
+                inode: allocator.as_ref().map(|_| inode),
                 allocator,
                 runtime: runtimes::detect(&module),
                 is_go: allocator::is_go(&module),
@@ -88,6 +87,6 @@ impl Modules {
 
     pub fn vdso(&mut self, root: &Arc<Root>) -> Option<Arc<Binary>> {
         self.vdso = self.vdso.take().or_else(host::own_vdso);
-        self.open(self.vdso.as_ref()?.try_clone().ok()?, Path::new("[vdso]"), root)
+        self.open(self.vdso.as_ref()?.try_clone().ok()?.into(), Path::new("[vdso]"), root)
     }
 }

@@ -15,12 +15,14 @@ mod mapped;
 mod maps;
 mod memory;
 mod memory_files;
+mod owner;
 mod peek;
 mod process;
 mod rank;
 mod root;
 pub mod slurm;
 pub mod suspension;
+mod target_file;
 mod user;
 
 use std::ffi::OsStr;
@@ -35,11 +37,13 @@ pub use mapped::map;
 pub use maps::Mapping;
 pub use memory::{Memory, PageBytes, file_of, knows_zero_pages, own_vdso};
 pub use memory_files::Whereabouts;
+pub use owner::serve as serve_as_owner;
 #[cfg(test)]
 pub use peek::Forged;
 pub use peek::{Fetch, Pages, Peek};
-pub use process::{Fields, Process, inode_in_maps, with_inode};
+pub use process::{Fields, Process, with_inode};
 pub use root::{Root, open_input, reopening_path};
+pub use target_file::{Guarded, Stamp, TargetFile};
 pub use user::{InvokingUser, refuse_setuid};
 
 pub fn path_from_bytes(bytes: &[u8]) -> PathBuf {

@@ -2,14 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::time::ClockId;
 
+use super::TargetFile;
 use super::maps::{self, Mapping};
+use super::owner::Owner;
 use super::root::{self, Root};
 use crate::ids::{Address, Pid, Span, Tid};
 use crate::ledger::Counters;
@@ -98,7 +99,7 @@ impl Process {
         );
         let process = Self::find(pid).context("it has already ended; choose a running process")?;
         match process.program() {
-            Ok(program) => check_is_64_bit(program)?,
+            Ok(program) => check_is_64_bit(&program)?,
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 bail!("inspecting it needs root; run leakbpf with sudo");
             }
@@ -195,8 +196,12 @@ impl Process {
         Root::of(self.live_thread)
     }
 
-    pub fn program(&self) -> io::Result<File> {
-        File::open(self.path("exe"))
+    pub fn program(&self) -> io::Result<TargetFile> {
+        self.open_link(&self.path("exe"))
+    }
+
+    fn open_link(&self, link: &Path) -> io::Result<TargetFile> {
+        TargetFile::open(root::locate(link)?, || Owner::of(*self))
     }
 
     /// Where the kernel mapped the dynamic loader, if the program has one.
@@ -237,8 +242,8 @@ impl Process {
     }
 
     /// The very file that is mapped at exactly `span`, even if it has been deleted or is in another mount namespace.
-    pub fn mapped_file(&self, span: &Span, inode: u64) -> Option<File> {
-        with_inode(root::open_regular(&root::locate(&self.mapping_link(span)).ok()?), inode)
+    pub fn mapped_file(&self, span: &Span, inode: u64) -> Option<TargetFile> {
+        with_inode(self.open_link(&self.mapping_link(span)), inode)
     }
 
     pub fn mapping_link(&self, span: &Span) -> PathBuf {
@@ -255,22 +260,21 @@ fn asks_for_shadow_stack(environment: &[u8]) -> bool {
 
 /// `inode` is from a probe or from `maps`. Devices are not compared: overlayfs and btrfs show different ones in
 /// different places.
-pub fn with_inode(file: io::Result<File>, inode: u64) -> Option<File> {
-    let has_it = |file: &File| file.metadata().is_ok_and(|metadata| metadata.ino() == inode);
-    file.ok().filter(|file| has_it(file) || inode_in_maps(file) == Some(inode))
+pub fn with_inode(file: io::Result<TargetFile>, inode: u64) -> Option<TargetFile> {
+    let has_it = |file: &TargetFile| file.stamp().is_ok_and(|stamp| stamp.inode == inode);
+    file.ok().filter(|file| has_it(file) || file.inode_in_maps() == Some(inode))
 }
 
 /// Before Linux 6.8, `maps` shows a file of overlayfs with the inode of the file beneath it, and `stat` may not.
-pub fn inode_in_maps(file: &File) -> Option<u64> {
+pub(super) fn inode_in_maps(file: &File) -> Option<u64> {
     let bytes = super::map(file).ok()?;
     let start = Address(bytes.as_ptr() as u64);
     Some(Process::own().mappings().ok()?.into_iter().find(|found| found.span.contains(&start))?.inode)
 }
 
-pub fn check_is_64_bit(mut program: File) -> Result<()> {
-    let mut start = [0; 5];
+fn check_is_64_bit(program: &TargetFile) -> Result<()> {
     ensure!(
-        program.read_exact(&mut start).is_err() || start != *b"\x7fELF\x01",
+        !program.starts_with(b"\x7fELF\x01"),
         "it is a 32-bit program, and leakbpf traces only 64-bit ones; use a 64-bit build of it"
     );
     Ok(())

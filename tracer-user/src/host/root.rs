@@ -2,50 +2,66 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 
+use super::owner::{Owner, is_denial};
+use super::{Process, TargetFile};
 use crate::ids::Pid;
 
 /// A process's root directory. It stays usable after the process has ended.
-pub struct Root(OwnedFd);
+pub struct Root {
+    folder: File,
+    /// For paths on which the tracer is turned away.
+    owner: Option<Arc<Owner>>,
+}
 
 impl Root {
     pub fn of(pid: Pid) -> io::Result<Self> {
-        Ok(Self(locate(Path::new(&format!("/proc/{pid}/root")))?.into()))
+        let process = Process { pid, live_thread: pid };
+        Ok(Self { folder: locate(&process.path("root"))?, owner: Owner::of(process) })
     }
 
     pub fn own() -> io::Result<Self> {
-        Ok(Self(locate(Path::new("/"))?.into()))
+        Ok(Self { folder: locate(Path::new("/"))?, owner: None })
     }
 
     /// Finds a file without opening it. Symbolic links and `..` cannot lead out of the root.
     pub fn locate(&self, path: &Path) -> io::Result<File> {
-        self.locate_with(path, OFlag::empty())
+        self.locate_with(path, true)
     }
 
-    fn locate_with(&self, path: &Path, flags: OFlag) -> io::Result<File> {
-        let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags)
-            .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        Ok(openat2(&self.0, path, how)?.into())
+    fn locate_with(&self, path: &Path, follows_link: bool) -> io::Result<File> {
+        match (locate_under(&self.folder, path, follows_link), &self.owner) {
+            (Err(error), Some(owner)) if is_denial(&error) => owner.locate(&self.folder, path, follows_link),
+            (outcome, _) => outcome,
+        }
     }
 
-    pub fn open(&self, path: &Path) -> io::Result<File> {
-        open_regular(&self.locate(path)?)
+    pub fn open(&self, path: &Path) -> io::Result<TargetFile> {
+        TargetFile::open(self.locate(path)?, || self.owner.clone())
     }
 
     /// For a file in a folder that anyone can write to: it must be no link, and be root's or `uid`'s.
     pub fn open_owned(&self, path: &Path, uid: u32) -> io::Result<File> {
-        let located = self.locate_with(path, OFlag::O_NOFOLLOW)?;
+        let located = self.locate_with(path, false)?;
         match [0, uid].contains(&located.metadata()?.uid()) {
             true => open_regular(&located),
             false => Err(io::Error::other("it is another user's")),
         }
     }
+}
+
+pub(super) fn locate_under(root: &File, path: &Path, follows_link: bool) -> io::Result<File> {
+    let flags = if follows_link { OFlag::empty() } else { OFlag::O_NOFOLLOW };
+    let how = OpenHow::new()
+        .flags(OFlag::O_PATH | OFlag::O_CLOEXEC | flags)
+        .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    Ok(openat2(root, path, how)?.into())
 }
 
 /// Finds a file in the tracer's own file system without opening it.
@@ -82,7 +98,8 @@ mod tests {
     #[test]
     fn a_link_a_fifo_and_a_strangers_file_are_refused_and_no_path_leaves_the_root() {
         let folder = tempfile::tempdir().unwrap();
-        let (root, path) = (Root(locate(folder.path()).unwrap().into()), |name| folder.path().join(name));
+        let root = Root { folder: locate(folder.path()).unwrap(), owner: None };
+        let path = |name| folder.path().join(name);
         std::fs::write(path("map"), "").unwrap();
         // Root's files are always taken. Any other user who runs this owns it already.
         let _ = chown(path("map"), Some(65534), None);

@@ -68,8 +68,9 @@ pub fn find(module: &Module, extra_directories: &[PathBuf]) -> Option<File> {
     };
     let own_root = Root::own().ok();
     let roots = [Some(&*module.root), own_root.as_ref()];
+    let open = |root: &Root, path: &Path| Some(root.open(path).ok()?.readable(path).ok()?.0);
     roots
         .into_iter()
         .flatten()
-        .find_map(|root| candidates.iter().flat_map(|path| root.open(path)).find(matches))
+        .find_map(|root| candidates.iter().filter_map(|path| open(root, path)).find(matches))
 }

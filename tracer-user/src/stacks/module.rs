@@ -16,7 +16,7 @@ use tracer_ebpf::unwind::Rule;
 use super::call_frames::CallFrames;
 use super::elf::{Elf, Symbol, parse, symbols};
 use crate::arch;
-use crate::host::{Root, map, reopening_path};
+use crate::host::{Guarded, Root, TargetFile, map, reopening_path};
 use crate::ids::FileOffset;
 
 /// Of those that `functions` gives.
@@ -38,6 +38,10 @@ pub struct Module {
     pub path: PathBuf,
     pub root: Arc<Root>,
     pub(super) file: File,
+    /// The target's file, if `file` is a copy of it.
+    original: Option<Guarded>,
+    /// Where probes may be put.
+    pub probed_offsets: Vec<u64>,
     bytes: Mmap,
     fingerprint: Option<(u64, u32)>,
     uses_coroutines: OnceLock<bool>,
@@ -78,7 +82,8 @@ fn fingerprint(file: &File) -> Option<(u64, u32)> {
 }
 
 impl Module {
-    pub fn open(file: File, path: &Path, root: Arc<Root>) -> Result<Self> {
+    pub fn open(file: impl Into<TargetFile>, path: &Path, root: Arc<Root>) -> Result<Self> {
+        let (file, original) = file.into().readable(path)?;
         let bytes = map(&file)?;
         let elf = parse(&bytes)?;
         ensure!(elf.elf_header().e_machine(LE) == arch::ELF_MACHINE, "it is for another processor");
@@ -98,6 +103,8 @@ impl Module {
             fingerprint,
             uses_coroutines,
             file,
+            original,
+            probed_offsets: Vec::new(),
             bytes,
             segments,
             call_frames,
@@ -113,9 +120,12 @@ impl Module {
         self.path.file_name().unwrap_or(self.path.as_os_str()).to_string_lossy().into_owned()
     }
 
-    /// A path that reaches this very file, whatever has become of its name.
+    /// A path by which to put probes on this very file, whatever has become of its name.
     pub fn handle(&self) -> PathBuf {
-        reopening_path(&self.file)
+        match &self.original {
+            Some(original) => original.handle(&self.probed_offsets),
+            None => reopening_path(&self.file),
+        }
     }
 
     /// The addresses from the first to the last byte of code.
@@ -173,6 +183,7 @@ impl Module {
     /// A file that is overwritten in place is no longer what the target has loaded.
     pub fn is_unchanged(&self) -> bool {
         fingerprint(&self.file) == self.fingerprint
+            && self.original.as_ref().is_none_or(Guarded::is_unchanged)
     }
 
     pub fn file_offset(&self, address: u64) -> Option<FileOffset> {

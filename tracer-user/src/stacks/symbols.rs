@@ -66,7 +66,7 @@ impl Known {
             debug_file.iter().chain([&module.file]).filter(|file| !debug_file::leads_astray(file));
         let sources = with_dwarf.map(|file| (reopening_path(file), true));
         // Damaged debug information still leaves the symbol table.
-        let sources = sources.chain([(module.handle(), false)]).collect();
+        let sources = sources.chain([(reopening_path(&module.file), false)]).collect();
         Self { _debug_file: debug_file, is_installed: ownership::is_installed(module), sources }
     }
 
