@@ -112,7 +112,7 @@ fn one_that_the_user_names() {
 }
 
 #[test]
-fn go_is_traced_by_pages_and_the_report_says_so() {
+fn go_is_traced_by_pages_and_its_c_code_by_blocks() {
     let Some(go) = runtime("go/bin/go") else { return };
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("slices");
@@ -128,7 +128,8 @@ fn go_is_traced_by_pages_and_the_report_says_so() {
     );
     let report = trace(&mut Command::new(program), EXACT);
     let process = report.process();
-    assert!(process.rest["notes"].to_string().contains("Go program"), "{process:#?}");
-    assert_eq!(process.total("heap"), 0, "its C library gets no probes");
+    let blocks =
+        process.sites.iter().filter(|site| site.kind == "heap" && site.retained_bytes == 100 * site.count);
+    assert_eq!(blocks.map(|site| site.count).sum::<u64>(), 64, "{process:#?}");
     assert_near("keepSlice", process.resident("main.keepSlice"), 64 * MIB, 6 * MIB);
 }

@@ -20,10 +20,6 @@ fn examine(command: &mut Command) -> (Option<i32>, impl Fn(&str) -> Value + use<
     })
 }
 
-pub fn are_return_probes_safe() -> bool {
-    examine(&mut leakbpf()).1("return probes")["status"] == "ok"
-}
-
 #[test]
 fn root_can_trace() {
     let (status, check) = examine(&mut leakbpf());

@@ -13,6 +13,8 @@ mod errors;
 mod exact_bytes;
 mod filters;
 mod install;
+mod jobs;
+mod keeper;
 mod lifecycle;
 mod limits;
 mod marking;

@@ -5,13 +5,15 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use nix::sys::ptrace;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
+use crate::keeper::{kernel_objects, open_object};
 use crate::support::*;
-use crate::target_safety::{kernel_objects, open_object};
 
 #[test]
-fn a_stopped_collector_and_the_full_ring_that_follows_invent_no_leak() {
+fn a_stalled_collector_and_the_full_ring_that_follows_invent_no_leak() {
     let folder = tempfile::tempdir().unwrap();
     let text = folder.path().join("report.txt");
     let mut target = Target::start(Workload::Needle.command().args(["3600", "control"]));
@@ -23,11 +25,17 @@ fn a_stopped_collector_and_the_full_ring_that_follows_invent_no_leak() {
     let losses = maps.iter().find(is_losses).unwrap();
     target.go();
     std::thread::sleep(Duration::from_secs(2));
-    tracer.signal(Signal::SIGSTOP);
+    // If the whole tracer stopped, its probes would come off.
+    let threads = fs::read_dir(format!("/proc/{}/task", tracer.pid())).unwrap().flatten();
+    let mut drains =
+        threads.filter(|thread| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"drain\n"));
+    let drain = Pid::from_raw(drains.next().unwrap().file_name().to_str().unwrap().parse().unwrap());
+    ptrace::seize(drain, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(drain)).unwrap();
+    waitpid(drain, Some(WaitPidFlag::__WALL)).unwrap();
     eventually(|| {
         if element(losses, 1, 1, &mut [0])[0] > 10_000 { Ok(()) } else { Err("the ring is not full".into()) }
     });
-    tracer.signal(Signal::SIGCONT);
+    ptrace::detach(drain, None).unwrap();
     std::thread::sleep(Duration::from_secs(3));
     let report = tracer.stop();
     let process = &report.processes[0];

@@ -72,6 +72,8 @@ workloads! {
     Hooked: "gcc" "hooked.c" "-shared -fPIC",
     Awkward: "g++" "awkward.cpp" "",
     ReusedPid: "gcc" "reused_pid.c" "",
+    Patcher: "gcc" "patcher.c" "",
+    Job: "gcc" "job.c" "",
     OwnCode: "gcc" "own_code.c" "",
 }
 

@@ -10,7 +10,9 @@ mod scene;
 
 pub use build::{Workload, line_of, sources};
 pub use report::{Frame, Process, Report, Site, assert_near};
-pub use run::{Target, Tracer, eventually, leakbpf, record, said, trace, trace_command};
+pub use run::{
+    Target, Tracer, eventually, has_breakpoints, keeper_of, leakbpf, record, said, trace, trace_command,
+};
 pub use runtimes::{java, runtime};
 pub use scene::{Scene, deploy};
 

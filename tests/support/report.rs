@@ -10,8 +10,11 @@ use serde_json::Value;
 pub struct Report {
     pub schema: u32,
     pub mode: String,
+    pub duration_s: f64,
     pub quality: Value,
     pub processes: Vec<Process>,
+    #[serde(default)]
+    pub jobs: Vec<Value>,
     pub causes: Vec<Value>,
     pub nodes: Vec<Value>,
     /// What leakbpf said on standard error.

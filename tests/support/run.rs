@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Output, Stdio};
 
@@ -117,6 +118,11 @@ impl Tracer {
         self.child.0.id()
     }
 
+    /// The process that owns its heap probes, once that has started.
+    pub fn keeper(&self) -> Option<u32> {
+        keeper_of(self.pid())
+    }
+
     pub fn wait(mut self) -> Output {
         let mut stdout = Vec::new();
         self.child.0.stdout.take().unwrap().read_to_end(&mut stdout).unwrap();
@@ -128,6 +134,29 @@ impl Tracer {
         self.signal(Signal::SIGINT);
         Report::of_success(&self.wait())
     }
+}
+
+pub fn keeper_of(tracer: u32) -> Option<u32> {
+    let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let threads = std::fs::read_dir(format!("/proc/{tracer}/task")).ok()?.flatten();
+    let children: String = threads.map(|thread| read(thread.path().join("children"))).collect();
+    let mut children = children.split_whitespace();
+    children.find(|child| read(format!("/proc/{child}/comm").into()) == "probe-keeper\n")?.parse().ok()
+}
+
+/// Whether the code of the file whose name has `name` differs in a process from the file's.
+pub fn has_breakpoints(pid: u32, name: &str) -> bool {
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let line = maps.lines().find(|line| line.contains("r-xp") && line.contains(name)).unwrap();
+    let fields: Vec<&str> = line.split_whitespace().collect();
+    let number = |text| u64::from_str_radix(text, 16).unwrap();
+    let (start, end) = fields[0].split_once('-').map(|(start, end)| (number(start), number(end))).unwrap();
+    let read = |path: &str, at| {
+        let mut bytes = vec![0; (end - start) as usize];
+        std::fs::File::open(path).unwrap().read_exact_at(&mut bytes, at).unwrap();
+        bytes
+    };
+    read(&format!("/proc/{pid}/mem"), start) != read(fields[5], number(fields[2]))
 }
 
 /// Attaches to a workload, lets it do its work, and gives the report from before it ends.

@@ -85,8 +85,8 @@ static void bad_alloc() {
 }
 
 static void handlers_that_allocate() {
-    static char other_stack[64 * KIB];
-    stack_t stack = {other_stack, 0, sizeof other_stack};
+    static char second_stack[64 * KIB];
+    stack_t stack = {second_stack, 0, sizeof second_stack};
     CHECK(sigaltstack(&stack, nullptr) == 0);
     handle(SIGUSR1, [](int) { busy(); });
     handle(SIGUSR2, [](int) { busy(), raise(SIGUSR1); }, SA_ONSTACK);
@@ -94,9 +94,10 @@ static void handlers_that_allocate() {
 }
 
 // realloc faults as it copies a block, at a point where glibc's lists are whole and one thread takes no lock.
+static char *other_stack = (char *)mmap(nullptr, 64 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 static void handler_inside_the_allocator() {
-    static char other_stack[64 * KIB], *page;
-    stack_t stack = {other_stack, 0, sizeof other_stack};
+    static char *page;
+    stack_t stack = {other_stack, 0, 64 * KIB};
     CHECK(sigaltstack(&stack, nullptr) == 0);
     for (int turn = 0; turn < 4 * SCALE; turn++) {
         handle(SIGSEGV, [](int) { mprotect(page, 4 * KIB, PROT_READ | PROT_WRITE), busy(); }, turn % 2 * SA_ONSTACK);
@@ -108,6 +109,18 @@ static void handler_inside_the_allocator() {
         free(keep(realloc(block, 64 * KIB))), free(neighbour);
         CHECK(sum > before);
     }
+}
+
+// The same from a stack in the program's data, which lies below the handler's.
+static void handler_on_a_higher_stack() {
+    static ucontext_t caller, callee;
+    static char stack[64 * KIB];
+    CHECK(stack < other_stack);
+    getcontext(&callee);
+    callee.uc_stack = {stack, 0, sizeof stack};
+    callee.uc_link = &caller;
+    makecontext(&callee, handler_inside_the_allocator, 0);
+    swapcontext(&caller, &callee);
 }
 
 // As a profiler does, it unwinds from wherever it is interrupted, in malloc too.
@@ -179,7 +192,7 @@ static void thousands_of_threads() {
     for (int index = 0; index < count; index++) pthread_join(threads[index], nullptr);
 }
 
-// Any system call that it does not know of kills it, as the one of a return probe would.
+// Any newer system call kills it, such as those that some kinds of probe have a target make.
 static void seccomp() {
     sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
@@ -209,13 +222,7 @@ static void until_told() {
     for (pthread_t thread : threads) pthread_join(thread, nullptr);
     CHECK(sum % 20 == 0);
     sum = 0;
-    // A tracer's child may still be closing the last of its probes.
-    const double deadline = seconds() + 20;
-    for (int index = 0; index < 3; index++)
-        while (memcmp(code[index], functions[index], 64) != 0) {
-            CHECK(seconds() < deadline);
-            usleep(10000);
-        }
+    for (int index = 0; index < 3; index++) CHECK(memcmp(code[index], functions[index], 64) == 0);
 }
 
 int main(int count, char **given) {
@@ -230,6 +237,6 @@ int main(int count, char **given) {
     CASE(main_thread_ends) CASE(exec_from_a_thread) CASE(bad_alloc) CASE(handlers_that_allocate)
     CASE(unwinding_in_a_handler) CASE(longjmp_out_of_the_allocator) CASE(coroutines) CASE(fork_storm) CASE(vforks)
     CASE(dlclose_and_again) CASE(thousands_of_threads) CASE(seccomp) CASE(until_told)
-    CASE(handler_inside_the_allocator)
+    CASE(handler_inside_the_allocator) CASE(handler_on_a_higher_stack)
     busy(), finish();
 }

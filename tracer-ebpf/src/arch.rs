@@ -85,10 +85,35 @@ impl Registers {
         Cursor { pc: self.ip | INTERRUPTED, sp: self.sp, bp: self.bp, bx: self.bx, r13: self.r13 }
     }
 
-    /// Where to start unwinding a thread that is coming back from a call or a system call.
+    /// Where to start unwinding a thread that is coming back from a system call.
     #[inline(always)]
     pub fn returning(&self) -> Cursor {
         Cursor { pc: self.ip.wrapping_sub(1), ..self.interrupted() }
+    }
+
+    /// Whether a conditional branch is taken. The low bit of its condition negates the rest.
+    #[inline(always)]
+    pub fn meets(&self, condition: u8) -> bool {
+        let flag = |bit: u32| self.flags >> bit & 1;
+        let (carry, parity, zero, sign, overflow) = (flag(0), flag(2), flag(6), flag(7), flag(11));
+        let less = sign ^ overflow;
+        let outcomes = overflow
+            | carry << 1
+            | zero << 2
+            | (carry | zero) << 3
+            | sign << 4
+            | parity << 5
+            | less << 6
+            | (less | zero) << 7;
+        (outcomes >> (condition >> 1) ^ u64::from(condition)) & 1 != 0
+    }
+
+    /// Where to start unwinding a thread that is about to return to `return_address`, which lies at `slot`. `saved`
+    /// gives the caller's value of the register with that position in [`Epilogue::saved`](crate::site::Epilogue).
+    #[inline(always)]
+    pub fn caller(&self, slot: u64, return_address: u64, saved: impl Fn(usize, u64) -> u64) -> Cursor {
+        let (bp, bx, r13) = (saved(0, self.bp), saved(1, self.bx), saved(2, self.r13));
+        Cursor { pc: return_address.wrapping_sub(1), sp: slot + 8, bp, bx, r13 }
     }
 }
 

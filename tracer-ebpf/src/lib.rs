@@ -6,5 +6,6 @@
 pub mod arch;
 pub mod python;
 pub mod records;
+pub mod site;
 pub mod tables;
 pub mod unwind;

@@ -189,3 +189,12 @@ pub struct Exit {
     pub status: u64,
     pub last: LastState,
 }
+
+/// In the keeper's own ring, and without a header.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Alarm {
+    pub pid: u64,
+    /// The window whose allowance is spent, or zero if the process has forked.
+    pub spent_window: u64,
+}

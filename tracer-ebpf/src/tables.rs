@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 /// The ring is mapped twice, so it adds double this to the collector's resident size.
 pub const RING_BYTES: u32 = 16 << 20;
 pub const MAX_PROCESSES: u32 = 1 << 15;
+pub const MAX_JOBS: u32 = 1 << 13;
 pub const MAX_THREADS: u32 = 1 << 16;
 
 /// A traced process, keyed by its pid in the initial PID namespace.
@@ -20,6 +21,10 @@ pub struct Target {
     pub borrowed: u32,
     /// The image that it had at its last exec, or that the ancestor had which it was forked from.
     pub lineage: u32,
+    /// It is handed down to all descendants, which share one budget.
+    pub job: u32,
+    /// Nonzero if only its forks and its exit are noted, and no record tells of it.
+    pub is_dormant: u32,
     pub last: LastState,
 }
 
@@ -48,7 +53,8 @@ impl LastState {
     pub const UNSET: Self = Self { counters: [0; 4], peak_pages: 0, is_counted: 0, is_oom_victim: 0 };
 }
 
-/// What a process may be made to spend, by its pid as the tracer sees it. Only the collector writes it.
+/// What a process may be made to spend, by its pid as the tracer sees it. Without one, none of its heap calls
+/// is recorded.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Gate {
@@ -56,8 +62,11 @@ pub struct Gate {
     pub window: u64,
     /// The window ends when [`Meter::heap_ns`] passes this.
     pub limit_ns: u64,
-    /// What one hit of a heap probe costs, apart from walking the stack.
+    /// What one hit of a heap probe costs, apart from walking the stack: if emulated, and if single-stepped.
     pub hit_ns: u32,
+    pub step_ns: u32,
+    /// What a fork costs. Zero while the process has no breakpoints to hand down.
+    pub fork_ns: u32,
     /// One in this many faults, plus one, is recorded. It is one less than a power of two.
     pub fault_mask: u32,
 }
@@ -75,6 +84,41 @@ pub struct Meter {
     pub faults: u64,
     pub recorded_faults: u64,
     pub ended_window: u64,
+}
+
+impl Meter {
+    pub const ZERO: Self = Self {
+        heap_ns: 0,
+        fault_ns: 0,
+        syscall_ns: 0,
+        syscalls: 0,
+        faults: 0,
+        recorded_faults: 0,
+        ended_window: 0,
+    };
+}
+
+/// How many of a job's new processes are traced from their start. Only the collector writes it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Quota {
+    /// The limit of [`JobMeter::births`].
+    pub births: u64,
+    /// The limit of those births less the deaths.
+    pub live: i64,
+}
+
+/// Only the probes write it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct JobMeter {
+    /// Of traced processes.
+    pub births: u64,
+    pub deaths: u64,
+    /// The rest is of dormant ones, which pay only the toll.
+    pub dormant_deaths: u64,
+    pub syscalls: u64,
+    pub faults: u64,
 }
 
 /// What the probes need to know about the tracer, and what they tell it in return.
@@ -99,7 +143,7 @@ pub struct Session {
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
-    /// The ring had no room for a record that takes memory.
+    /// The ring had no room for a record that takes memory, or an allocator call was not seen to return.
     Allocation,
     /// The ring had no room for a record that releases memory.
     Release,
@@ -156,11 +200,7 @@ kernel_offsets! {
     task_exit_code = "task_struct"."exit_code",
     task_pagefault_disabled = "task_struct"."pagefault_disabled",
     task_thread_pointer = "task_struct"."thread.fsbase",
-    task_uprobes = "task_struct"."utask",
-    uprobes_returns = "uprobe_task"."return_instances",
-    return_next = "return_instance"."next",
-    return_slot = "return_instance"."stack",
-    return_address = "return_instance"."orig_ret_vaddr",
+    task_minor_faults = "task_struct"."min_flt",
     signal_live = "signal_struct"."live",
     signal_exit_code = "signal_struct"."group_exit_code",
     pid_level = "pid"."level",
@@ -169,8 +209,6 @@ kernel_offsets! {
     mm_start_code = "mm_struct"."start_code",
     mm_start_stack = "mm_struct"."start_stack",
     mm_exe_file = "mm_struct"."exe_file",
-    mm_xol_area = "mm_struct"."uprobes_state.xol_area",
-    xol_area_address = "xol_area"."vaddr",
     files_table = "files_struct"."fdt",
     table_files = "fdtable"."fd",
     file_mount = "file"."f_path.mnt",

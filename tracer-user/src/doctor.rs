@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::host::{self, Memory, Process, capabilities, group, limits};
 use crate::ids::Address;
-use crate::probes::{self, ReturnProbes, Trials};
+use crate::probes::{self, Trials};
 
 const DOCKER: &str = "in Docker, start the container with --privileged --pid=host, or with --pid=host \
                       --cap-add SYS_ADMIN --cap-add SYS_PTRACE --cap-add DAC_READ_SEARCH";
@@ -142,16 +142,6 @@ fn examine_probes(checkup: &mut Checkup, as_root: &str) {
             Ok("probes come off in milliseconds".into())
         },
     );
-    let remedy = "update the kernel; Linux 6.14 and 6.12.14 have the fix";
-    checkup.add("return probes", Status::Limited, remedy, || match probes::return_probes() {
-        ReturnProbes::Safe => Ok("safe under seccomp".into()),
-        ReturnProbes::Unsafe => {
-            anyhow::bail!("a seccomp filter can kill a target for them, so auto mode traces pages only")
-        }
-        ReturnProbes::Unknown => {
-            anyhow::bail!("they cannot be shown to be safe, so auto mode traces pages only")
-        }
-    });
 }
 
 fn examine_surroundings(checkup: &mut Checkup, as_root: &str) {

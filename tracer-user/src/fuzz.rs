@@ -53,12 +53,7 @@ fn elf(bytes: &[u8]) {
     let mut linked = bytes.to_vec();
     arch::object::link(&mut linked, 64);
     for module in [open(bytes), open(&linked)].into_iter().flatten() {
-        let _ = (
-            Allocator::of(&module, &[]),
-            runtimes::detect(&module),
-            module.interpreter(),
-            module.uses_coroutines(),
-        );
+        let _ = (Allocator::of(&module, &[]), runtimes::detect(&module), module.interpreter());
         for function in module.functions(true, |_| true).iter().take(8) {
             module.jump_targets(&function.addresses);
             function
@@ -73,10 +68,11 @@ fn elf(bytes: &[u8]) {
 
 fn code(bytes: &[u8]) {
     let offset =
-        arch::prologue::probe_offset(bytes, arch::prologue::Needs { arguments: 1, ignores_null: true });
+        arch::prologue::probe_place(bytes, arch::prologue::Needs { arguments: 1, ignores_null: true }).offset;
     assert!(offset <= bytes.len() as u64, "a probe would lie outside its function");
     let exits = arch::flow::exits(bytes, 0);
     assert!(exits.returns.iter().all(|at| *at < bytes.len() as u64));
+    exits.returns.iter().take(4).for_each(|at| _ = arch::last_branch::find(bytes, 0, *at, &[]));
     (0..bytes.len().min(16)).for_each(|resume| _ = arch::epilogue::rule(bytes, resume, resume % 2 == 0));
 }
 

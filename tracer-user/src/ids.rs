@@ -29,6 +29,10 @@ impl StackId {
     pub const UNKNOWN: Self = Self(0);
 }
 
+/// A process that was attached to, with all its descendants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub u32);
+
 /// A position in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FileOffset(pub u64);

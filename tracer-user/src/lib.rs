@@ -48,6 +48,7 @@ pub fn main() -> ExitCode {
             Some(Verb::Prune(options)) => commands::prune::run(&options),
             Some(Verb::Completions { shell }) => commands::manual::completions(shell),
             Some(Verb::Manual { folder }) => commands::manual::pages(&folder),
+            Some(Verb::Keeper) => probes::serve_keeper().map(|()| ExitCode::SUCCESS),
             Some(Verb::Symbols) => stacks::serve_symbols().map(|()| ExitCode::SUCCESS),
             Some(Verb::Owner) => host::serve_as_owner().map(|()| ExitCode::SUCCESS),
         }

@@ -57,8 +57,9 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 }
 
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 28] = [
+const HOST_ONLY: [&str; 29] = [
     "ctrl_z",
+    "jobs::",
     "marking::",
     "a_musl_command",
     "every_format_weight",

@@ -5,6 +5,7 @@ use aya_ebpf::programs::RawTracePointContext;
 use tracer_ebpf::records::{Exit, kind};
 use tracer_ebpf::tables::{LastState, Loss};
 
+use crate::jobs;
 use crate::kernel::{self, OPTIONAL, field};
 use crate::ring::{self, Wake};
 use crate::targets::{self, TARGETS, THREADS, header};
@@ -63,14 +64,18 @@ fn process_exit(_: RawTracePointContext) {
     if is_victim {
         session.victim_thread = 0;
     }
-    let Some(target) = targets::current_target() else { return };
+    let Some(target) = targets::find(process) else { return };
     let task = kernel::current_task();
     // From Linux 6.16 the task still has its memory here, and nothing else need have counted it.
     count_memory(&mut target.last, task);
     target.last.is_oom_victim |= u32::from(is_victim);
     let target = *target;
     let live_threads: u32 = field!(task, task_signal, signal_live);
-    if live_threads != 0 || TARGETS.remove(process).is_err() || target.borrowed != 0 {
+    if live_threads != 0 || TARGETS.remove(process).is_err() {
+        return;
+    }
+    jobs::count_exit(&target, task);
+    if target.borrowed != 0 || target.is_dormant != 0 {
         return;
     }
     let group_status: u32 = field!(task, task_signal, signal_exit_code);

@@ -1,14 +1,16 @@
-//! Probes on the allocator: one program for each shape of entry point, and one for every return.
+//! Probes on the allocator's entry points, and on the instructions by which they return.
 //!
-//! The stack is taken at the return. The caller's registers are back in place there, the return probe no longer
-//! hides a return address, and calls that fail or are nested cost no walk.
+//! There is no return probe. That replaces a return address, which crashes a thread that changes its stack or throws
+//! before it returns. The stack is taken at the exit, so calls that fail or are nested cost no walk.
 
-use aya_ebpf::macros::{uprobe, uretprobe};
-use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use aya_ebpf::macros::uprobe;
+use aya_ebpf::programs::ProbeContext;
 use tracer_ebpf::arch::Registers;
 use tracer_ebpf::records::{Block, Header, NO_STACK, Release, kind};
+use tracer_ebpf::site::Signature::*;
+use tracer_ebpf::site::Site;
 use tracer_ebpf::tables::Loss;
-use tracer_ebpf::unwind::Cursor;
 
 use crate::ring::{self, Wake};
 use crate::targets::{self, Call, Traced};
@@ -18,73 +20,30 @@ use crate::{budget, kernel, scratch, stack};
 /// then, because its system call is not.
 const LARGE_BLOCK: u64 = 64 << 10;
 
+/// For a `uprobe_multi` link, which has all the probes of an allocator.
+#[uprobe]
+fn heap_probe(context: ProbeContext) {
+    let (registers, site) = place(&context);
+    if site.is_exit() { leave(registers, site) } else { enter(registers, site) }
+}
+
+/// For perf uprobes, where a program is loaded for each [`Site`]. An entry's is small, as it walks no stack.
+#[uprobe]
+fn heap_entry(context: ProbeContext) {
+    let (registers, site) = place(&context);
+    enter(registers, site);
+}
+
+#[uprobe]
+fn heap_exit(context: ProbeContext) {
+    let (registers, site) = place(&context);
+    leave(registers, site);
+}
+
 #[inline(always)]
-fn registers<'a, T>(context: *mut T) -> &'a Registers {
-    // SAFETY: a uprobe's context is the task's `pt_regs`.
-    unsafe { &*context.cast() }
-}
-
-/// `malloc(size)`
-#[uprobe]
-fn enter_malloc(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [size, ..] = registers.arguments();
-    enter(registers, size, 0, 0);
-}
-
-/// `calloc(count, size)`
-#[uprobe]
-fn enter_calloc(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [count, size, _] = registers.arguments();
-    enter(registers, product(count, size), 0, 0);
-}
-
-/// `realloc(block, size)`
-#[uprobe]
-fn enter_realloc(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [block, size, _] = registers.arguments();
-    enter(registers, size, block, 0);
-}
-
-/// `reallocarray(block, count, size)`
-#[uprobe]
-fn enter_array(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [block, count, size] = registers.arguments();
-    enter(registers, product(count, size), block, 0);
-}
-
-/// `memalign(alignment, size)`
-#[uprobe]
-fn enter_memalign(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [_, size, _] = registers.arguments();
-    enter(registers, size, 0, 0);
-}
-
-/// `posix_memalign(&block, alignment, size)`
-#[uprobe]
-fn enter_posix(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [result_at, _, size] = registers.arguments();
-    enter(registers, size, 0, result_at);
-}
-
-/// `strdup(text)`, where that does not call `malloc`.
-#[uprobe]
-fn enter_strdup(context: ProbeContext) {
-    let registers = registers(context.regs);
-    enter(registers, string_size(registers.arguments()[0]), 0, 0);
-}
-
-/// `strndup(text, most)`
-#[uprobe]
-fn enter_strndup(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [text, most, _] = registers.arguments();
-    enter(registers, string_size(text).min(most.saturating_add(1)), 0, 0);
+fn place<'a>(context: &ProbeContext) -> (&'a Registers, Site) {
+    // SAFETY: a uprobe's context is the task's `pt_regs`, and the helper takes that.
+    unsafe { (&*context.regs.cast(), Site(bpf_get_attach_cookie(context.regs.cast()) as u32)) }
 }
 
 /// With the terminator. A string of more than 64 KiB counts as that long.
@@ -104,61 +63,6 @@ fn string_size(text: u64) -> u64 {
     size.unwrap_or(1)
 }
 
-/// `operator new(size)`. A return probe would turn its exception into an abort, so its `ret` instructions are
-/// probed.
-#[uprobe]
-fn enter_new(context: ProbeContext) {
-    let registers = registers(context.regs);
-    enter_throwing(registers, registers.arguments()[0]);
-}
-
-/// `mi_new_n(count, size)`
-#[uprobe]
-fn enter_new_array(context: ProbeContext) {
-    let registers = registers(context.regs);
-    let [count, size, _] = registers.arguments();
-    enter_throwing(registers, product(count, size));
-}
-
-#[inline(always)]
-fn enter_throwing(registers: &Registers, size: u64) {
-    let Some(traced) = Traced::current() else { return };
-    let sp = registers.stack_pointer();
-    let (is_open, call) = (budget::heap_hit(traced.target), &traced.thread.call);
-    // A call of this kind from the same depth has thrown, or has jumped here with the same size.
-    let is_replaced = sp == call.sp && call.return_address != 0;
-    if is_replaced || !traced.is_in_allocator(sp) {
-        let return_address = kernel::read_user_word(sp);
-        let sp = if is_open { sp } else { 0 };
-        traced.thread.call = Call { sp, size, result_at: 0, kind: kind::ALLOC.into(), return_address };
-    }
-}
-
-#[uprobe]
-fn leave_new(context: ProbeContext) {
-    /// The kernel single-steps a `ret`.
-    const HITS: i64 = 3;
-    let registers = registers(context.regs);
-    let Some(traced) = Traced::current() else { return };
-    budget::heap_hits(traced.target, HITS);
-    let Call { sp, return_address, .. } = traced.thread.call;
-    if registers.stack_pointer() == sp && return_address != 0 {
-        leave(traced, registers, Cursor { pc: return_address - 1, sp: sp + 8, ..registers.returning() });
-    }
-}
-
-/// `free(block)`. It is reported before it happens, as afterwards another thread may get the address.
-#[uprobe]
-fn enter_free(context: ProbeContext) {
-    let [address, ..] = registers(context.regs).arguments();
-    if address != 0
-        && let Some(target) = targets::current_target()
-        && budget::heap_hit(target)
-    {
-        release(targets::header(target, 0, kind::FREE), address);
-    }
-}
-
 #[inline(always)]
 fn release(header: Header, address: u64) {
     let record = Release { header, address, size_word: kernel::read_user_word(address.wrapping_sub(8)) };
@@ -172,50 +76,93 @@ fn product(count: u64, size: u64) -> u64 {
 }
 
 #[inline(always)]
-fn enter(registers: &Registers, size: u64, resized: u64, result_at: u64) {
-    let Some(traced) = Traced::current() else { return };
-    let is_open = budget::heap_hit(traced.target);
-    let sp = registers.stack_pointer();
-    if traced.is_in_allocator(sp) {
+fn enter(registers: &Registers, site: Site) {
+    let Some(target) = targets::current_target() else { return };
+    let window = budget::heap_hit(target, site);
+    let [first, second, third] = registers.arguments();
+    if site.is(Free) {
+        // It is reported before it happens, as afterwards another thread may get the address.
+        if first != 0 && window != 0 {
+            release(targets::header(target, 0, kind::FREE), first);
+        }
         return;
     }
-    let kind = match (is_open, resized) {
-        (true, 1..) => kind::RESIZE_END,
-        _ if is_open || size >= LARGE_BLOCK => kind::ALLOC,
-        _ => 0,
-    };
-    traced.thread.call = Call { sp, size, result_at, kind: kind.into(), return_address: 0 };
-    if kind == kind::RESIZE_END {
-        release(traced.header(kind::RESIZE_BEGIN), resized);
+    let Some(traced) = Traced::within(target) else { return };
+    let sp = registers.stack_pointer() + site.frame_bytes();
+    let earlier = &traced.thread.call;
+    // A call from an earlier window has returned unseen.
+    let is_current = window == 0 || window == earlier.window;
+    // At the same depth, one entry point has jumped to another, unless this is the same one again.
+    if is_current
+        && traced.is_in_allocator(sp)
+        && (sp, registers.instruction_pointer()) != (earlier.sp, earlier.entered_at)
+    {
+        return;
     }
-}
+    if earlier.sp != 0 && window != 0 && is_current && earlier.may_throw == 0 {
+        ring::count(Loss::Allocation);
+    }
 
-#[uretprobe]
-fn leave_allocator(context: RetProbeContext) {
-    let registers = registers(context.regs);
-    let Some(traced) = Traced::current() else { return };
-    budget::heap_hit(traced.target);
-    // A nested call returns deeper in the stack. A tail call returns with the outer one, and the same result.
-    if registers.stack_pointer() == traced.thread.call.sp + 8 {
-        leave(traced, registers, registers.returning());
+    let size = match () {
+        _ if site.is(Malloc) || site.is(New) => first,
+        _ if site.is(Calloc) || site.is(NewArray) => product(first, second),
+        _ if site.is(Realloc) || site.is(Memalign) => second,
+        _ if site.is(ReallocArray) => product(second, third),
+        _ if site.is(PosixMemalign) => third,
+        _ => string_size(first).min(if site.is(Strndup) { second.saturating_add(1) } else { u64::MAX }),
+    };
+    let is_resize = (site.is(Realloc) || site.is(ReallocArray)) && first != 0 && window != 0;
+    traced.thread.call = Call {
+        sp: if window != 0 || size >= LARGE_BLOCK { sp } else { 0 },
+        size,
+        result_at: if site.is(PosixMemalign) { first } else { 0 },
+        kind: if is_resize { kind::RESIZE_END } else { kind::ALLOC }.into(),
+        return_address: kernel::read_user_word(sp),
+        entered_at: registers.instruction_pointer(),
+        window,
+        may_throw: (site.is(New) || site.is(NewArray)).into(),
+    };
+    if is_resize {
+        release(traced.header(kind::RESIZE_BEGIN), first);
     }
 }
 
 #[inline(always)]
-fn leave(mut traced: Traced, registers: &Registers, caller: Cursor) {
-    let call = &traced.thread.call;
-    let address = match call.result_at {
-        0 => registers.return_value(),
-        result_at if registers.return_value() as u32 == 0 => kernel::read_user_word(result_at),
-        _ => 0,
-    };
-    let (kind, size) = (call.kind as u16, call.size);
-    traced.thread.call.sp = 0;
-    if kind == 0 || (address == 0 && kind == kind::ALLOC) {
+fn leave(registers: &Registers, site: Site) {
+    let Some(mut traced) = Traced::current() else { return };
+    budget::heap_hit(traced.target, site);
+    let Call { sp, size, result_at, kind, return_address, .. } = traced.thread.call;
+    // A nested call returns deeper in the stack.
+    if registers.stack_pointer() + site.frame_bytes() != sp
+        || (site.is(LastBranch) && registers.meets(site.epilogue().condition))
+        || kernel::read_user_word(sp) != return_address
+    {
         return;
     }
-    let mut record = Block { header: traced.header(kind), address, size, stack: NO_STACK };
+    traced.thread.call.sp = 0;
+    let (returned, argument) = (registers.return_value(), registers.arguments()[0]);
+    let result = match () {
+        _ if site.is(LastBranch) => {
+            kernel::read(core::ptr::from_ref(registers) as u64 + 8 * u64::from(site.epilogue().result))
+        }
+        _ if site.is(Return) => returned,
+        _ => argument,
+    };
+    let address = match result_at {
+        0 => result,
+        _ if result as u32 == 0 => kernel::read_user_word(result_at),
+        _ => 0,
+    };
+    if address == 0 && kind as u16 == kind::ALLOC {
+        return;
+    }
+    let mut record = Block { header: traced.header(kind as u16), address, size, stack: NO_STACK };
     if address != 0 {
+        let caller =
+            registers.caller(sp, return_address, |position, value| match site.epilogue().saved[position] {
+                0 => value,
+                words => kernel::read_user_word(sp - 8 * u64::from(words)),
+            });
         record.stack = stack::capture(&record.header, &mut traced, caller);
     }
     ring::send(&record, Wake::Later, Loss::Allocation);

@@ -6,10 +6,10 @@ use aya_log_ebpf::warn;
 use tracer_ebpf::records::{Exec, Fork, Name, flag, kind};
 use tracer_ebpf::tables::{LastState, Loss, Target};
 
-use crate::files;
 use crate::kernel::{self, field};
 use crate::ring::{self, Wake};
 use crate::targets::{self, TARGETS, THREADS, header};
+use crate::{budget, files, jobs};
 
 /// Tells the tracer the global number of a pid that it knows only from inside its PID namespace. Waiting for any
 /// process, a child or not, passes its `struct pid` to this tracepoint.
@@ -30,24 +30,33 @@ fn find_registers(context: RawTracePointContext) {
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 fn process_fork(context: RawTracePointContext) {
-    let Some(parent) = targets::current_target() else { return };
+    let process = kernel::current_ids().0;
+    let Some(parent) = targets::find(process) else { return };
     let task: u64 = context.arg(1);
     let key: u32 = field!(task, task_tgid);
-    if key == kernel::current_ids().0 {
+    if key == process {
         return;
     }
     let pid = kernel::visible_id(task);
     let memory: u64 = field!(task, task_mm);
-    let child = if memory == field!(kernel::current_task(), task_mm) {
-        Target { borrowed: 1, last: LastState::UNSET, ..*parent }
+    let is_borrowing = memory == field!(kernel::current_task(), task_mm);
+    if !is_borrowing && parent.is_dormant == 0 {
+        budget::charge_fork(parent);
+    }
+    // The child has its parent's code, so it can use the parent's unwind rules.
+    let mut child = Target { borrowed: 0, last: LastState::UNSET, ..*parent };
+    if !jobs::admit_child(parent) {
+        (child.pid, child.is_dormant) = (pid, 1);
+    } else if is_borrowing {
+        child.borrowed = 1;
     } else {
-        // The child has its parent's code, so it can use the parent's unwind rules.
-        Target { pid, image: kernel::random() as u32, borrowed: 0, last: LastState::UNSET, ..*parent }
-    };
+        (child.pid, child.image) = (pid, kernel::random_32());
+    }
     if TARGETS.insert(key, child, 0).is_err() {
         ring::count(Loss::TableFull);
         warn!(&context, "pid {} is not traced: too many processes are traced already", pid);
-    } else if child.borrowed == 0 {
+    } else if child.borrowed == 0 && child.is_dormant == 0 {
+        budget::start_meter(&child);
         let record = Fork {
             header: header(&child, pid, kind::FORK),
             parent_pid: parent.pid,
@@ -70,8 +79,9 @@ fn process_exec(context: RawTracePointContext) {
     let (previous_pid, previous_image) = (target.pid, target.image);
     let pid = kernel::visible_id(task);
     let image = kernel::random() as u32;
-    *target =
-        Target { pid, image, layout: kernel::random(), borrowed: 0, lineage: image, last: LastState::UNSET };
+    let layout = kernel::random();
+    *target = Target { pid, image, layout, borrowed: 0, lineage: image, last: LastState::UNSET, ..*target };
+    budget::start_meter(target);
     let memory: u64 = field!(task, task_mm);
     let mut record = Exec {
         header: header(target, pid, kind::EXEC),

@@ -12,6 +12,7 @@ mod death;
 mod faults;
 mod files;
 mod heap;
+mod jobs;
 mod kernel;
 mod lifecycle;
 mod python;

@@ -131,13 +131,6 @@ extern "C" fn walk_frame(slot: u32) -> u32 {
         let Some(rule) = (unsafe { RULES.get(key) }) else { return NO_RULE };
         *cached = (key, *rule);
     }
-    if cached.1.kind == Rule::CUT {
-        let original = hidden_return_address(scratch.frames.head.resume.sp);
-        if original != 0 && original - 1 != pc {
-            scratch.frames.head.resume.pc = original - 1;
-            return MORE;
-        }
-    }
     scratch.push(pc & !INTERRUPTED);
 
     let page = &raw mut scratch.buffer;
@@ -153,22 +146,6 @@ extern "C" fn walk_frame(slot: u32) -> u32 {
         Step::Root => ROOT,
         Step::Cut => CUT,
     }
-}
-
-/// The return address that a pending return probe has replaced just under `sp`, or zero. A call can have such a probe
-/// unknown to the others while they are being attached or taken off.
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn hidden_return_address(sp: u64) -> u64 {
-    let mut pending: u64 = field!(kernel::current_task(), task_uprobes, uprobes_returns);
-    for _ in 0..4 {
-        let slot: u64 = field!(pending, return_slot);
-        if pending != 0 && slot == sp.wrapping_sub(8) {
-            return field!(pending, return_address);
-        }
-        pending = field!(pending, return_next);
-    }
-    0
 }
 
 /// Reads through a copy of one page: a helper call for each word would cost several times as much.

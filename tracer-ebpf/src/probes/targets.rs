@@ -5,8 +5,11 @@ use aya_ebpf::maps::HashMap;
 use tracer_ebpf::records::{Header, Name, kind};
 use tracer_ebpf::tables::{Loss, MAX_PROCESSES, MAX_THREADS, Target};
 
-use crate::kernel::{self, field};
+use crate::kernel;
 use crate::ring::{self, Wake};
+
+/// A stack pointer that is further below a call's is on another stack, such as a coroutine's.
+const DEEPEST_CALL: u64 = 16 << 10;
 
 #[map]
 pub static TARGETS: HashMap<u32, Target> = HashMap::with_max_entries(MAX_PROCESSES, 0);
@@ -33,10 +36,14 @@ pub struct Call {
     pub size: u64,
     /// Where `posix_memalign` stores its result, or zero.
     pub result_at: u64,
-    /// The kind of record that its return gives, or zero for none.
+    /// The kind of record that its return gives.
     pub kind: u64,
-    /// For a call that may throw, and so has no return probe. Otherwise zero.
     pub return_address: u64,
+    /// The address of the probe that saw it begin.
+    pub entered_at: u64,
+    pub window: u64,
+    /// Unless it is nonzero, a return that is not seen is a loss.
+    pub may_throw: u64,
 }
 
 /// The current thread of a traced process.
@@ -48,9 +55,10 @@ pub struct Traced {
 /// The current process, if it is traced. This is the filter that every other process meets.
 #[inline(always)]
 pub fn current_target() -> Option<&'static mut Target> {
-    find(kernel::current_ids().0)
+    find(kernel::current_ids().0).filter(|target| target.is_dormant == 0)
 }
 
+/// It may be dormant.
 #[inline(always)]
 pub fn find(global_pid: u32) -> Option<&'static mut Target> {
     // SAFETY: the map is preallocated, so an entry's memory stays valid even if it is deleted meanwhile.
@@ -89,17 +97,12 @@ impl Traced {
 
     /// Whether the thread, whose stack pointer is `sp`, is inside an allocator call.
     ///
-    /// A `longjmp` can leave a call without its return being seen. A call that is really under way has the
-    /// kernel's return trampoline in place of its return address, or without a return probe, that address.
+    /// A `longjmp` can leave a call without its return being seen. A call that is really under way still has its
+    /// return address on the stack.
     #[inline(always)]
     pub fn is_in_allocator(&self, sp: u64) -> bool {
-        let entry_sp = self.thread.call.sp;
-        if sp > entry_sp {
-            return false;
-        }
-        let trampoline: u64 = field!(kernel::current_task(), task_mm, mm_xol_area, xol_area_address);
-        let word = kernel::read_user_word(entry_sp);
-        word != 0 && (word == trampoline || word == self.thread.call.return_address)
+        let call = &self.thread.call;
+        sp <= call.sp && call.sp - sp < DEEPEST_CALL && kernel::read_user_word(call.sp) == call.return_address
     }
 }
 
@@ -108,7 +111,16 @@ impl Traced {
 extern "C" fn introduce_thread() -> i32 {
     let Some(target) = current_target() else { return 0 };
     let tid = kernel::visible_id(kernel::current_task());
-    let call = Call { sp: 0, size: 0, result_at: 0, kind: 0, return_address: 0 };
+    let call = Call {
+        sp: 0,
+        size: 0,
+        result_at: 0,
+        kind: 0,
+        return_address: 0,
+        entered_at: 0,
+        window: 0,
+        may_throw: 0,
+    };
     let thread = Thread { tid: tid.into(), call, previous_break: 0, python_thread: 0 };
     if THREADS.insert(kernel::current_ids().1, &thread, 0).is_err() {
         ring::count(Loss::TableFull);

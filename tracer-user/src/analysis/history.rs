@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ProcessId, StackId, Tid};
+use super::jobs::JobHistory;
+use crate::ids::{Pid, ProcessId, StackId, Tid};
 use crate::ledger::{
     Breakdown, Held, LimitKind, Losses, ProcessSnapshot, SiteId, SiteSnapshot, Snapshot, Time,
 };
 
-const MAX_SAMPLES: usize = 256;
+pub const MAX_SAMPLES: usize = 256;
 const MAX_ENDED_PROCESSES: usize = 1024;
 const PEAK_SITES: usize = 256;
 /// A site that holds nothing now is remembered if it once held this much.
@@ -26,6 +27,8 @@ pub struct History {
     pub oom_kills: u64,
     #[serde(with = "pairs")]
     processes: BTreeMap<ProcessId, ProcessHistory>,
+    #[serde(default, with = "pairs")]
+    pub jobs: BTreeMap<Pid, JobHistory>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +141,9 @@ impl History {
                 history.faults.retain(|_, count| *count > 0);
             }
         }
+        for job in news.jobs {
+            self.jobs.entry(job.pid).or_insert_with(|| JobHistory::new(job.clone())).absorb(job);
+        }
         for id in news.replaced {
             self.processes.remove(&id);
         }
@@ -156,10 +162,11 @@ impl History {
 
     /// Whether its series are such as `absorb` makes, which the analysis relies on.
     pub fn is_sound(&self) -> bool {
-        self.processes().all(|process| {
-            (1..=MAX_SAMPLES).contains(&process.samples.len())
-                && process.samples.is_sorted_by_key(|sample| sample.time)
-        })
+        self.jobs.values().all(JobHistory::is_sound)
+            && self.processes().all(|process| {
+                (1..=MAX_SAMPLES).contains(&process.samples.len())
+                    && process.samples.is_sorted_by_key(|sample| sample.time)
+            })
     }
 
     /// The stacks that a report needs names for.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    About, Cause, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, Verdict,
+    About, Cause, JobReport, Node, NodeStatus, ProcessReport, Report, SCHEMA, Suppressions, Trace, Verdict,
     expand_hosts, forecast,
 };
 use crate::ledger::{Filter, Losses};
@@ -27,6 +27,7 @@ pub struct Part {
     losses: Losses,
     forgotten: u64,
     processes: Vec<ProcessReport>,
+    jobs: Vec<JobReport>,
     pub node: Node,
 }
 
@@ -36,6 +37,8 @@ impl Part {
         let mut processes: Vec<_> =
             history.processes().map(|found| super::process(trace, found, suppressions, has_detail)).collect();
         forecast::forecast(&mut processes);
+        let jobs =
+            history.jobs.values().filter_map(|job| job.report(&trace.about.host, &processes)).collect();
         let lost = history.losses.total();
         let node = Node {
             host: Some(trace.about.host.clone()),
@@ -45,7 +48,15 @@ impl Part {
             ..Node::default()
         };
         let (about, duration_s) = (trace.about.clone(), history.time.seconds());
-        Self { about, duration_s, losses: history.losses, forgotten: history.forgotten, processes, node }
+        Self {
+            about,
+            duration_s,
+            losses: history.losses,
+            forgotten: history.forgotten,
+            processes,
+            jobs,
+            node,
+        }
     }
 }
 
@@ -65,6 +76,13 @@ impl ProcessReport {
     pub fn group(&self) -> Option<(&'static str, &str)> {
         let names = ["slurm_job", "slurm_uid", "pod_name", "pod", "container", "unit"];
         names.into_iter().find_map(|name| Some((name, self.labels.get(name)?.as_str())))
+    }
+}
+
+impl Report {
+    pub fn has_leak(&self) -> bool {
+        let verdicts = self.processes.iter().map(|process| process.verdict);
+        verdicts.chain(self.jobs.iter().map(|job| job.verdict)).any(|verdict| verdict == Verdict::Leak)
     }
 }
 
@@ -114,7 +132,7 @@ impl Merger {
     }
 
     pub fn add(&mut self, part: Part) {
-        let Part { about, duration_s, losses, forgotten, processes, node } = part;
+        let Part { about, duration_s, losses, forgotten, processes, jobs, node } = part;
         let earlier = self.report.processes.len();
         for mut process in processes {
             self.share_frames(&mut process);
@@ -143,6 +161,7 @@ impl Merger {
         }
         report.quality.lost.add(&losses);
         report.quality.omitted_processes += forgotten;
+        report.jobs.extend(jobs);
         report.nodes.push(node);
         self.present.extend(about.node.into_iter().chain([about.host]));
         if let Some(list) = about.node_list.filter(|list| self.node_lists.insert(list.clone())) {
@@ -188,6 +207,7 @@ impl Merger {
                 Reverse(process.rss_end_bytes),
             )
         });
+        report.jobs.sort_by_key(|job| (job.verdict, -job.growth_bytes_per_s));
         mark_outliers(&mut report);
         report.causes = causes(&report.processes);
         let shortened: HashSet<&str> = self.present.iter().map(|host| short(host)).collect();

@@ -7,6 +7,7 @@ mod findings;
 mod forecast;
 mod history;
 mod hostlist;
+mod jobs;
 mod managed;
 mod merge;
 mod report;
@@ -101,6 +102,8 @@ fn process(
     let mut report = ProcessReport {
         host: trace.about.host.clone(),
         pid: latest.id.pid,
+        ppid: latest.context.ppid,
+        job: latest.context.job,
         start_ticks: latest.context.start_ticks,
         comm: latest.name.clone(),
         labels: latest.context.labels.clone(),

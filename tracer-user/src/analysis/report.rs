@@ -22,6 +22,8 @@ pub struct Report {
     pub quality: Quality,
     /// The likeliest cause first.
     pub processes: Vec<ProcessReport>,
+    /// Each target that has had descendants, together with those. The worst first.
+    pub jobs: Vec<JobReport>,
     /// The findings of the suspects, joined across processes and hosts.
     pub causes: Vec<Cause>,
     /// One for each trace, and for each host that was expected and has none.
@@ -29,6 +31,27 @@ pub struct Report {
     /// It covers groups of processes, and not only ones that the user picked.
     #[serde(skip)]
     pub is_audit: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct JobReport {
+    pub host: String,
+    pub pid: Pid,
+    pub comm: String,
+    pub verdict: Verdict,
+    pub reason: String,
+    pub growth_bytes_per_s: i64,
+    /// Resident, with shared pages counted once.
+    pub start_bytes: u64,
+    pub end_bytes: u64,
+    pub start_processes: u32,
+    pub end_processes: u32,
+    /// They came and went while the budget could not pay for tracing them.
+    pub untraced_processes: u64,
+    pub overhead_percent: f64,
+    /// It grows, and not because any one process does.
+    #[serde(skip)]
+    pub is_own_cause: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -102,6 +125,9 @@ pub enum Ended {
 pub struct ProcessReport {
     pub host: String,
     pub pid: Pid,
+    pub ppid: Option<Pid>,
+    /// The target that it is, or descends from.
+    pub job: Option<Pid>,
     #[serde(skip)]
     pub start_ticks: u64,
     pub comm: String,

@@ -6,8 +6,22 @@ use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, OpKind, Register};
 pub struct Exits {
     /// The addresses of its `ret` instructions.
     pub returns: Vec<u64>,
-    /// The addresses outside it that it jumps to.
-    pub jumps: Vec<u64>,
+    /// Those that lead outside it, as far as the instruction tells where.
+    pub jumps: Vec<Jump>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Jump {
+    pub at: u64,
+    pub to: Destination,
+    pub is_conditional: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Destination {
+    Address(u64),
+    /// The address of a pointer, such as one in the GOT.
+    Slot(u64),
 }
 
 /// `code` lies at `start`. It gives nothing if any of it does not decode, since a probe in the middle of an
@@ -15,37 +29,38 @@ pub struct Exits {
 pub fn exits(code: &[u8], start: u64) -> Exits {
     let mut exits = Exits::default();
     for instruction in Decoder::with_ip(64, code, start, DecoderOptions::NONE) {
-        let target = instruction.near_branch64();
-        match instruction.flow_control() {
+        let (at, target) = (instruction.ip(), instruction.near_branch64());
+        let is_conditional = instruction.flow_control() == FlowControl::ConditionalBranch;
+        let to = match instruction.flow_control() {
             _ if instruction.is_invalid() => return Exits::default(),
-            _ if instruction.code() == Code::Retnq => exits.returns.push(instruction.ip()),
+            _ if instruction.code() == Code::Retnq => {
+                exits.returns.push(at);
+                continue;
+            }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
                 if instruction.op0_kind() == OpKind::NearBranch64
                     && target.wrapping_sub(start) >= code.len() as u64 =>
             {
-                exits.jumps.push(target);
+                Destination::Address(target)
             }
-            _ => {}
-        }
+            FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
+                Destination::Slot(instruction.ip_rel_memory_address())
+            }
+            _ => continue,
+        };
+        exits.jumps.push(Jump { at, to, is_conditional });
     }
     exits
 }
 
-/// Whether `code` takes a stack pointer from memory other than its own frame, as a switch of coroutines does.
-pub fn switches_stacks(code: &[u8]) -> bool {
-    const MAX_SEARCHED_BYTES: usize = 64 << 20;
-    Decoder::new(64, &code[..code.len().min(MAX_SEARCHED_BYTES)], DecoderOptions::NONE).into_iter().any(
-        |found| {
-            let is_foreign = !matches!(found.memory_base(), Register::RSP | Register::RBP);
-            match found.code() {
-                Code::Mov_r64_rm64 => {
-                    found.op0_register() == Register::RSP && found.op1_kind() == OpKind::Memory && is_foreign
-                }
-                Code::Xchg_rm64_r64 => [found.op0_register(), found.op1_register()].contains(&Register::RSP),
-                _ => false,
-            }
-        },
-    )
+/// How many bytes at the start of `code` run on into each other. That stands in for a function whose end is not known.
+pub fn run_length(code: &[u8]) -> Option<u64> {
+    let last = Decoder::new(64, code, DecoderOptions::NONE).into_iter().find(|instruction| {
+        use FlowControl::*;
+        instruction.code() == Code::Hlt
+            || !matches!(instruction.flow_control(), Next | ConditionalBranch | Call | IndirectCall)
+    })?;
+    (!last.is_invalid()).then(|| last.next_ip())
 }
 
 /// If `code` only jumps through a pointer, as an entry of the PLT does, the address of that pointer.
@@ -72,14 +87,15 @@ mod tests {
     fn returns_and_jumps_that_leave_are_found_and_an_operand_is_no_return() {
         let (mov_al_c3, je_inside, ret, jmp_far) = ([0xb0, 0xc3], [0x74, 1], [0xc3], [0xe9, 0, 1, 0, 0]);
         let code = [&mov_al_c3[..], &je_inside, &ret, &jmp_far].concat();
-        assert_eq!(exits(&code, 0x1000), Exits { returns: vec![0x1004], jumps: vec![0x110a] });
+        let jump = Jump { at: 0x1005, to: Destination::Address(0x110a), is_conditional: false };
+        assert_eq!(exits(&code, 0x1000), Exits { returns: vec![0x1004], jumps: vec![jump] });
     }
 
     #[test]
-    fn a_stack_pointer_from_another_frame_is_a_switch_and_one_from_its_own_is_not() {
-        let (from_rsi, from_frame, exchange) =
-            ([0x48, 0x8b, 0x26], [0x48, 0x8b, 0x65, 0xf8], [0x48, 0x87, 0x27]);
-        assert_eq!([&from_rsi[..], &from_frame, &exchange].map(switches_stacks), [true, false, true]);
+    fn a_run_goes_on_past_a_branch_and_a_call_and_ends_with_a_return() {
+        let (je, call, ret, push) = ([0x74, 9], [0xe8, 0, 1, 0, 0], [0xc3], [0x53]);
+        assert_eq!(run_length(&[&je[..], &call, &ret, &push].concat()), Some(8));
+        assert_eq!([run_length(&push), run_length(&[0x53, 0x06, 0xc3])], [None; 2]);
     }
 
     #[test]

@@ -3,15 +3,17 @@
 pub mod cfi;
 pub mod epilogue;
 pub mod flow;
+pub mod last_branch;
 pub mod object;
 pub mod prologue;
 
 use iced_x86::{Instruction, InstructionInfoFactory, OpAccess, Register};
 
 pub const ELF_MACHINE: u16 = ::object::elf::EM_X86_64;
-
-/// The system call that return probes make the target issue, from Linux 6.11.
-pub const URETPROBE_SYSCALL: u32 = 335;
+/// What a probe or a debugger puts in place of an instruction's first byte.
+pub const BREAKPOINT: u8 = 0xcc;
+/// The relocation for an IFUNC.
+pub const INDIRECT_RELOCATION: u32 = ::object::elf::R_X86_64_IRELATIVE;
 
 /// Whether a thread that is stopped at a system call is setting its thread pointer. glibc's loader does that
 /// once it has mapped the libraries, and before any of their code runs. musl's does it first of all.
@@ -42,8 +44,14 @@ fn writes(instruction: &Instruction, register: Register) -> bool {
     })
 }
 
-/// Starts as an allocator's functions do, and does nothing. A probe on it shows what a trap costs.
+/// Starts with an instruction that the kernel emulates, and does nothing. A probe on it shows what a trap costs.
 #[unsafe(naked)]
-pub extern "C" fn empty_function() {
+pub extern "C" fn emulated_function() {
     std::arch::naked_asm!("push rbx", "pop rbx", "ret")
+}
+
+/// The same for an instruction that the kernel single-steps.
+#[unsafe(naked)]
+pub extern "C" fn stepped_function() {
+    std::arch::naked_asm!("ret")
 }

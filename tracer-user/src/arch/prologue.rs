@@ -1,15 +1,21 @@
 //! Chooses the instruction of a function on which to put its probe.
 //!
-//! The kernel emulates pushes, direct branches and direct calls. Any other probed instruction it single-steps, at
-//! the price of a second trap. A later instruction serves as well as the entry if every call that matters reaches
-//! it exactly once, with its arguments and its stack pointer as they were.
+//! A later instruction serves as well as the entry if every call that matters reaches it exactly once, with its
+//! arguments as they were. Two things make one better:
+//!
+//! - It lies beyond the first bytes, which a hot patcher overwrites with a jump and may copy elsewhere. A copy of a
+//!   breakpoint kills the program that runs it.
+//! - The kernel emulates it. Any other probed instruction it single-steps, at the price of a second trap.
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use tracer_ebpf::site::Site;
 
 use super::writes;
 
 const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
-const MAX_SKIPPED: usize = 16;
+const MAX_SKIPPED: usize = 32;
+/// The longest usual patch is an indirect jump with its pointer.
+pub const PATCHED_BYTES: u64 = 14;
 
 /// What a probe must find intact.
 #[derive(Clone, Copy, Debug)]
@@ -20,29 +26,45 @@ pub struct Needs {
     pub ignores_null: bool,
 }
 
-/// The offset into `function`, which is the whole of its code, at which to probe.
-pub fn probe_offset(function: &[u8], needs: Needs) -> u64 {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Place {
+    pub offset: u64,
+    /// How far the stack pointer has moved since the entry.
+    pub frame_bytes: u16,
+}
+
+/// Where to probe `function`, which is the whole of its code.
+pub fn probe_place(function: &[u8], needs: Needs) -> Place {
     let instructions: Vec<Instruction> =
         Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
-    let mut fallback = 0;
-    let mut null_check = None;
+    // Kernels that enforce branch targets need it to stay in place, and patchers leave it too.
+    let landing = instructions.first().filter(|first| first.code() == Code::Endbr64);
+    let entry = Place { offset: landing.map_or(0, Instruction::next_ip), frame_bytes: 0 };
+    let (mut best, mut frame_bytes) = (((false, false, false), entry), 0);
     for (index, instruction) in instructions.iter().enumerate().take(MAX_SKIPPED) {
         if index > 0 && is_branch_target(&instructions, instruction.ip()) {
             break;
         }
-        if instruction.code() == Code::Endbr64 && index == 0 {
-            // Kernels that enforce branch targets need it to stay in place.
-            fallback = instruction.next_ip();
-        } else if needs.ignores_null && index > 0 && leaves_if_null(&instructions[index - 1], instruction) {
-            // Beyond it, calls with a null pointer cost no trap at all.
-            null_check = Some(instruction.ip());
-        } else if is_emulated(instruction) {
-            return instruction.ip();
-        } else if !is_harmless(instruction, needs) {
-            break;
+        // Beyond it, calls with a null pointer cost no trap at all.
+        let is_null_check =
+            needs.ignores_null && index > 0 && leaves_if_null(&instructions[index - 1], instruction);
+        let is_emulated = is_emulated(instruction);
+        let merit = (instruction.ip() >= entry.offset + PATCHED_BYTES, is_emulated, !is_null_check);
+        if (is_emulated || (merit.0 && is_plain(instruction))) && merit > best.0 {
+            best = (merit, Place { offset: instruction.ip(), frame_bytes });
+        }
+        match stack_growth(instruction).and_then(|growth| frame_bytes.checked_add(growth)) {
+            Some(total)
+                if total % 8 == 0
+                    && total <= Site::MAX_FRAME_BYTES
+                    && (is_null_check || keeps_arguments(instruction, needs)) =>
+            {
+                frame_bytes = total
+            }
+            _ => break,
         }
     }
-    null_check.unwrap_or(fallback)
+    best.1
 }
 
 /// Whether the kernel emulates the first instruction of `code`.
@@ -50,21 +72,41 @@ pub fn starts_emulated(code: &[u8]) -> bool {
     is_emulated(&Decoder::new(64, code, DecoderOptions::NONE).decode())
 }
 
+/// It emulates a direct call too, but not all kernels keep a shadow stack in step with that.
 fn is_emulated(instruction: &Instruction) -> bool {
     // The kernel emulates only the plain encodings, and a prefix shows in the length.
     match instruction.code() {
         Code::Push_r64 => instruction.len() == if instruction.op0_register() >= Register::R8 { 2 } else { 1 },
         Code::Jmp_rel8_64 => instruction.len() == 2,
-        Code::Jmp_rel32_64 | Code::Call_rel32_64 => instruction.len() == 5,
+        Code::Jmp_rel32_64 => instruction.len() == 5,
         _ if instruction.is_jcc_short() => instruction.len() == 2,
         _ => instruction.is_jcc_near() && instruction.len() == 6,
     }
 }
 
-/// Whether it falls through, and leaves alone what the probe needs.
-fn is_harmless(instruction: &Instruction, needs: Needs) -> bool {
-    let mut needed = ARGUMENTS[..needs.arguments].iter().chain([&Register::RSP]);
-    instruction.flow_control() == FlowControl::Next && !needed.any(|register| writes(instruction, *register))
+/// Whether every kernel can single-step it.
+fn is_plain(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    matches!(instruction.mnemonic(), Mov | Lea | Test | Cmp | Add | Sub | And | Xor | Shl | Shr)
+        && !instruction.has_lock_prefix()
+        && instruction.segment_prefix() == Register::None
+}
+
+/// By how much it lowers the stack pointer, if that is known.
+fn stack_growth(instruction: &Instruction) -> Option<u16> {
+    match instruction.code() {
+        Code::Push_r64 => Some(8),
+        Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32 if instruction.op0_register() == Register::RSP => {
+            instruction.immediate(1).try_into().ok()
+        }
+        _ => (!writes(instruction, Register::RSP)).then_some(0),
+    }
+}
+
+/// Whether it falls through, and leaves alone what the probe reads.
+fn keeps_arguments(instruction: &Instruction, needs: Needs) -> bool {
+    instruction.flow_control() == FlowControl::Next
+        && !ARGUMENTS[..needs.arguments].iter().any(|register| writes(instruction, *register))
 }
 
 fn leaves_if_null(test: &Instruction, branch: &Instruction) -> bool {
@@ -102,11 +144,20 @@ mod tests {
     }
 
     fn choose(code: &[&[u8]], needs: Needs) -> u64 {
-        probe_offset(&code.concat(), needs)
+        probe_place(&code.concat(), needs).offset
     }
 
     #[test]
-    fn a_leading_push_is_the_site() {
+    fn the_site_is_beyond_the_bytes_that_a_patcher_takes_even_if_it_must_be_single_stepped() {
+        let place = |code: &[&[u8]]| probe_place(&code.concat(), reads(1));
+        let start = [PUSH_R12, PUSH_RBP, SUB_RSP, MOV_RAX_RDI, MOV_RAX_RDI, TEST_RSI].concat();
+        assert_eq!(place(&[&start, TEST_RSI, JE_FAR]), Place { offset: 19, frame_bytes: 40 });
+        assert_eq!(place(&[&start, TEST_RSI, RET]), Place { offset: 16, frame_bytes: 40 });
+        assert_eq!(place(&[ENDBR64, &start, JE_FAR]), Place { offset: 20, frame_bytes: 40 });
+    }
+
+    #[test]
+    fn in_a_short_prologue_a_leading_push_is_the_site() {
         assert_eq!(choose(&[PUSH_R12, PUSH_RBP, RET], reads(1)), 0);
     }
 
@@ -126,7 +177,7 @@ mod tests {
 
     #[test]
     fn the_null_check_is_the_site_when_nothing_beyond_it_serves() {
-        assert_eq!(choose(&[TEST_RDI, JE_FAR, SUB_RSP, PUSH_RBP], FREE), 3);
+        assert_eq!(choose(&[TEST_RDI, JE_FAR, MOV_RAX_RDI, RET], FREE), 3);
     }
 
     #[test]
@@ -144,9 +195,10 @@ mod tests {
     }
 
     #[test]
-    fn it_falls_back_when_the_stack_pointer_moves() {
-        assert_eq!(choose(&[SUB_RSP, PUSH_RBP, RET], reads(1)), 0);
-        assert_eq!(choose(&[ENDBR64, SUB_RSP, PUSH_RBP, RET], reads(1)), 4);
+    fn it_falls_back_when_the_stack_pointer_moves_by_an_unknown_amount() {
+        let align_rsp = &[0x48, 0x83, 0xe4, 0xe0];
+        assert_eq!(choose(&[align_rsp, PUSH_RBP, RET], reads(1)), 0);
+        assert_eq!(choose(&[ENDBR64, align_rsp, PUSH_RBP, RET], reads(1)), 4);
     }
 
     #[test]

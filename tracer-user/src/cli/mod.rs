@@ -74,6 +74,9 @@ pub enum Verb {
     /// Be the helper that reads a user's files as that user
     #[command(hide = true)]
     Owner,
+    /// Be the helper that keeps the heap probes
+    #[command(hide = true)]
+    Keeper,
 }
 
 /// Exits with status 2 on wrong usage.
@@ -104,9 +107,13 @@ pub fn refuse(problem: &str) -> ! {
 #[derive(Args)]
 #[command(group(ArgGroup::new("target").args(["pid", "command", "all", "cgroup", "container", "slurm_job"])))]
 pub struct TraceOptions {
-    /// Trace running processes, with the children that they start from now on
+    /// Trace running processes and their descendants
     #[arg(short, long, value_name = "N[,N...]", num_args = 1.., value_parser = parse_pids)]
     pub pid: Vec<Pids>,
+
+    /// With --pid, leave out the descendants that are already running
+    #[arg(long, requires = "pid", conflicts_with_all = ["command", "all", "cgroup", "container", "slurm_job"])]
+    pub no_children: bool,
 
     /// Start a command and trace it from its first instruction; under sudo it runs as you
     #[arg(last = true, value_name = "COMMAND")]

@@ -32,10 +32,6 @@ pub struct Code {
     /// Every module that has a language runtime.
     pub runtimes: Vec<(Arc<Binary>, Placed)>,
     pub has_go: bool,
-    /// Why one that it has is not among `allocators`.
-    pub unsafe_allocator: Option<String>,
-    /// The kernel's page that a function with a return probe returns to. It is no frame of the program's.
-    pub trampoline: Option<Address>,
     loader: Option<Arc<Module>>,
     last_miss: Option<Instant>,
     uses_shadow_stack: OnceCell<bool>,
@@ -66,8 +62,6 @@ impl Code {
             allocators: Vec::new(),
             runtimes: Vec::new(),
             has_go: false,
-            unsafe_allocator: None,
-            trampoline: None,
             loader: None,
             last_miss: None,
             uses_shadow_stack: OnceCell::new(),
@@ -90,17 +84,6 @@ impl Code {
             .get_or_init(|| self.process().is_some_and(|process| process.uses_shadow_stack()))
     }
 
-    /// A return probe crashes a thread that changes its stack before it returns. An allocator that is not a known one
-    /// could do that itself, or through a hook of the program's.
-    fn may_switch_stacks(&self, binary: &Binary) -> bool {
-        let has_hooks =
-            || self.map.modules().any(|module| module.interpreter().is_some() && module.uses_coroutines());
-        binary
-            .allocator
-            .as_ref()
-            .is_some_and(|found| !found.is_known && (found.switches_stacks || has_hooks()))
-    }
-
     /// The inode of the file that has glibc's allocator, if no other can be serving the process.
     pub fn glibc_inode(&self) -> Option<u64> {
         if let [only] = &self.allocators[..] {
@@ -108,14 +91,6 @@ impl Code {
         } else {
             None
         }
-    }
-
-    /// Whether the probe on a `malloc` or a `free` is of the slow kind.
-    pub fn is_single_stepped(&self) -> bool {
-        self.allocators
-            .iter()
-            .flat_map(|binary| binary.entry_points())
-            .any(|point| point.rank < 2 && !point.is_emulated)
     }
 
     fn place(&mut self, span: Span, binary: &Arc<Binary>, start: u64) {
@@ -127,14 +102,7 @@ impl Code {
                 Placed { module: Arc::clone(&binary.module), bias: span.start.0.wrapping_sub(start) };
             self.runtimes.push((Arc::clone(binary), placed));
         }
-        if self.may_switch_stacks(binary) {
-            self.unsafe_allocator = Some(format!(
-                "the allocator in {} may switch stacks, which a return probe would turn into a crash",
-                binary.module.name()
-            ));
-        } else if binary.allocator.is_some()
-            && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary))
-        {
+        if binary.allocator.is_some() && !self.allocators.iter().any(|known| Arc::ptr_eq(known, binary)) {
             self.allocators.push(Arc::clone(binary));
         }
     }
@@ -168,8 +136,6 @@ impl Code {
             }
             if inode != 0 {
                 self.add(modules, span, offset, &NamedFile { path, inode, is_in_memory: false });
-            } else if path.as_os_str() == "[uprobes]" {
-                self.trampoline = Some(span.start);
             } else if path.as_os_str() == "[vdso]"
                 && let Some(vdso) = modules.vdso(&self.root)
             {

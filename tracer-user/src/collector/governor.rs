@@ -6,16 +6,14 @@
 //! break; a busy one gets short windows at times that no periodic workload can follow.
 
 /// The meters miss what a trap does to the target's caches, so only this share of the budget is spent.
-const MARGIN: f64 = 0.75;
+pub const MARGIN: f64 = 0.75;
 /// The heap probes get this share whatever the rest costs, or a busy process would get no heap sites at all.
 const LEAST_HEAP_SHARE: f64 = 0.2;
 const FAULT_SHARE: f64 = 0.3;
 /// Attaching and detaching take a few milliseconds, which a shorter window would not be worth.
-const WINDOW_NS: f64 = 16e6;
+pub const WINDOW_NS: f64 = 16e6;
 /// The bucket holds the budget of this much time, for the spikes of a quiet process.
 const SAVINGS_NS: f64 = 3e9;
-/// Placing the breakpoints and removing them interrupts each of the target's CPUs.
-const ATTACH_NS: f64 = 0.4e6;
 const MAX_FAULT_MASK: u32 = 255;
 
 /// What a process has cost since it was last asked, in nanoseconds of one thread's time.
@@ -28,9 +26,17 @@ pub struct Spending {
     pub toll: f64,
 }
 
+impl Spending {
+    pub fn cost(&self) -> f64 {
+        self.heap + self.recorded_faults + self.toll
+    }
+}
+
 pub struct Governor {
     /// The share of the time that may be spent. Infinite if every event is to be recorded.
     budget: f64,
+    /// The part of that which its job gives it.
+    pub share: f64,
     bucket: f64,
     /// How far the bucket may be overdrawn. A new process has saved nothing, and may never need to.
     loan: f64,
@@ -40,9 +46,12 @@ pub struct Governor {
     /// What the probes cost after a window has ended, until they are gone: last time, and this time so far.
     tail: f64,
     running_tail: f64,
+    /// What the last attach cost.
+    attach: f64,
     /// The windows to wait for before opening, between a half and one and a half.
     patience: f64,
     pub total: Spending,
+    total_income: f64,
     pub open_ns: f64,
 }
 
@@ -50,6 +59,9 @@ impl Governor {
     pub fn new(budget: Option<f64>, gets_loan: bool) -> Self {
         Self {
             budget: budget.map_or(f64::INFINITY, |budget| budget * MARGIN),
+            share: 1.0,
+            attach: 0.0,
+            total_income: 0.0,
             bucket: 0.0,
             loan: WINDOW_NS,
             fault_bucket: WINDOW_NS / 2.0,
@@ -73,7 +85,8 @@ impl Governor {
             return;
         }
         self.running_tail += if self.is_open { 0.0 } else { spent.heap };
-        let income = self.budget * spent.elapsed;
+        let income = self.budget * self.share * spent.elapsed;
+        self.total_income += income;
         let for_heap = (income - spent.toll - spent.recorded_faults).max(income * LEAST_HEAP_SHARE);
         self.bucket = (self.bucket + for_heap - spent.heap).min((self.budget * SAVINGS_NS).max(self.price()));
 
@@ -86,9 +99,9 @@ impl Governor {
         self.fault_mask = (period as u32).next_power_of_two() - 1;
     }
 
-    /// What the bucket must hold for a window to open. Where detaching is slow, windows are longer and fewer.
+    /// What the bucket must hold for a window to open. Where attaching or detaching is slow, windows are longer and fewer.
     fn price(&self) -> f64 {
-        let tail = if self.is_open { self.tail } else { self.running_tail };
+        let tail = if self.is_open { self.tail } else { self.running_tail } + self.attach;
         self.patience * WINDOW_NS.max(tail) + tail
     }
 
@@ -97,13 +110,17 @@ impl Governor {
     }
 
     pub fn should_open(&self) -> bool {
-        !self.is_open && self.bucket >= self.price()
+        !self.is_open && (self.budget.is_infinite() || self.bucket >= self.price())
     }
 
     pub fn open(&mut self) {
         (self.is_open, self.tail, self.running_tail, self.loan) = (true, self.running_tail, 0.0, 0.0);
-        self.bucket -= ATTACH_NS;
-        self.total.heap += ATTACH_NS;
+    }
+
+    pub fn pay_for_attach(&mut self, ns: f64) {
+        self.attach = ns;
+        self.bucket -= ns;
+        self.total.heap += ns;
     }
 
     /// `random` is between zero and one.
@@ -124,8 +141,10 @@ impl Governor {
         }
     }
 
+    /// What it has spent and not earned. Faults and system calls are recorded in full for only about a window, and a
+    /// toll beyond that is nothing that its job could save.
     pub fn debt(&self) -> f64 {
-        (-self.bucket).max(0.0)
+        (self.total.cost() - self.total_income).clamp(0.0, WINDOW_NS).max(-self.bucket)
     }
 }
 
@@ -142,6 +161,7 @@ mod tests {
         let step = |index: u32| {
             if governor.should_open() {
                 governor.open();
+                governor.pay_for_attach(0.4e6);
             }
             let heap =
                 if governor.is_open || tail_left > 0 { load(f64::from(index) / 1e3) * STEP } else { 0.0 };

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use super::code::Code;
-use super::governor::Governor;
 use super::modules::Binary;
-
+use super::patches::is_patched;
 use crate::host::Process;
 use crate::ids::Pid;
 use crate::ledger::HeapProbes;
-use crate::probes::{Attachment, Probes, monotonic_ns, return_probes};
+use crate::probes::{Attachment, Effort, Probes, monotonic_ns};
 
 #[derive(Default)]
 pub struct Heap {
     probed: Vec<Probed>,
     /// How long the process ran without its probes. It is set when they are first needed.
     late_us: Option<u64>,
+    /// Of the attaches that have not been paid for.
+    pub effort: Effort,
 }
 
 struct Probed {
@@ -26,25 +27,14 @@ struct Probed {
     _attachment: Attachment,
 }
 
-/// Why a process must not get heap probes.
-fn danger(code: &Code, governor: &Governor) -> Option<String> {
-    let has_filter = || code.process().is_some_and(|process| process.has_seccomp_filter());
-    let go = code.has_go.then_some("it is a Go program, which return probes can crash");
-    // Only a CPU that has the feature could show whether a kernel's probes keep that stack in step.
-    let shadow = || code.uses_shadow_stack().then_some("it uses a shadow stack, which probes can crash");
-    go.or_else(shadow).or_else(|| return_probes().danger(has_filter, !governor.has_budget())).map(Into::into)
-}
-
-fn is_known(binary: &Binary) -> bool {
-    binary.allocator.as_ref().is_some_and(|found| found.is_known)
-}
-
 impl Heap {
-    /// Uprobes go by file and task, so they outlast an exec and catch the new program's first call. Whether those on
-    /// an unknown allocator are safe depends on the program.
-    pub fn after_exec(mut self) -> Self {
-        self.probed.retain(|probed| is_known(&probed.binary));
+    /// Uprobes go by file and task, so they outlast an exec and catch the new program's first call.
+    pub fn after_exec(self) -> Self {
         Self { late_us: None, ..self }
+    }
+
+    pub fn is_probed(&self) -> bool {
+        !self.probed.is_empty()
     }
 
     /// Whether the thread that its probes are tied to has ended. Perf uprobes stop at once then, and multi links as
@@ -53,43 +43,49 @@ impl Heap {
         self.probed.iter().any(|probed| probed.thread != process.live_thread)
     }
 
+    pub fn has_been_patched(&self, process: Process, code: &Code) -> bool {
+        self.probed.iter().any(|probed| is_patched(process, code, &probed.binary))
+    }
+
     pub fn detach(&mut self) {
         self.probed.clear();
     }
 
-    /// Attaches to the allocators that a process is likely to map next, as far as those are known to be safe.
-    pub fn anticipate(
+    /// Attaches to the allocators that a process is likely to map next.
+    pub fn anticipate(&mut self, probes: &mut Probes, code: &Code, binaries: &[Arc<Binary>], window: u64) {
+        if probes.probes_heaps() && !code.uses_shadow_stack() {
+            let _ = self.attach(probes, code, binaries, window);
+        }
+    }
+
+    fn attach(
         &mut self,
         probes: &mut Probes,
         code: &Code,
         binaries: &[Arc<Binary>],
-        governor: &Governor,
-    ) {
-        if probes.probes_heaps() && danger(code, governor).is_none() {
-            let _ = self.attach(probes, code, binaries.iter().filter(|binary| is_known(binary)));
-        }
-    }
-
-    fn attach<'a>(
-        &mut self,
-        probes: &mut Probes,
-        code: &Code,
-        binaries: impl Iterator<Item = &'a Arc<Binary>>,
+        window: u64,
     ) -> Result<(), String> {
         for binary in binaries {
             if self.probed.iter().any(|probed| Arc::ptr_eq(&probed.binary, binary)) {
                 continue;
             }
             let ended = || "it ended before probes could be attached".to_owned();
-            let process = code.process().ok_or_else(ended)?;
+            let (process, name) = (code.process().ok_or_else(ended)?, binary.module.name());
             if !binary.module.is_unchanged() {
-                return Err(format!("{} has been overwritten", binary.module.name()));
+                return Err(format!("{name} has been overwritten"));
             }
-            let attachment =
-                probes.attach(process, &binary.module.handle(), binary.entry_points()).map_err(|error| {
-                    let failure = || format!("cannot probe {}: {}", binary.module.name(), error.root_cause());
-                    code.process().map_or_else(ended, |_| failure())
-                })?;
+            if is_patched(process, code, binary) {
+                return Err(format!(
+                    "it has patched the allocator of {name} in memory, where a probe could crash it"
+                ));
+            }
+            let attachment = probes
+                .attach(process, window, &binary.module.handle(), binary.probe_points())
+                .map_err(|error| {
+                code.process().map_or_else(ended, |_| format!("cannot probe {name}: {}", error.root_cause()))
+            })?;
+            self.effort.cpu_ns += attachment.effort.cpu_ns;
+            self.effort.wall_ns += attachment.effort.wall_ns;
             // The kernel takes only a pid, which may have gone to another process since it was checked.
             code.process().ok_or_else(ended)?;
             self.probed.push(Probed {
@@ -102,26 +98,27 @@ impl Heap {
         Ok(())
     }
 
+    /// `window` is missing between windows.
     pub fn update(
         &mut self,
         probes: &mut Probes,
         code: &Code,
         needed_ns: Option<u64>,
-        governor: &Governor,
+        window: Option<u64>,
     ) -> HeapProbes {
         if !probes.probes_heaps() {
             return if probes.are_loaded() { HeapProbes::Off } else { HeapProbes::NoRights };
         }
-        let danger = danger(code, governor);
-        if code.allocators.is_empty() && danger.is_none() {
-            return HeapProbes::Unavailable {
-                reason: code.unsafe_allocator.clone().unwrap_or("no allocator was found in it".into()),
-            };
-        }
-        let attached = match danger {
-            Some(danger) => Err(danger),
-            None if !governor.is_open => Ok(()),
-            None => self.attach(probes, code, code.allocators.iter()),
+        let attached = match window {
+            // Only a CPU that has the feature could show whether a kernel's probes keep that stack in step.
+            _ if code.uses_shadow_stack() => {
+                Err("it uses a shadow stack, on which probes are untested".into())
+            }
+            _ if code.allocators.is_empty() => {
+                return HeapProbes::Unavailable { reason: "no allocator was found in it".into() };
+            }
+            Some(window) => self.attach(probes, code, &code.allocators, window),
+            None => Ok(()),
         };
         if let Err(reason) = attached {
             // With one allocator probed and another not, a block could be seen coming and never going.
@@ -134,6 +131,6 @@ impl Heap {
         let late_us =
             *self.late_us.get_or_insert(needed_ns.map_or(0, |needed| since_ns.saturating_sub(needed) / 1000));
         let names: Vec<String> = code.allocators.iter().map(|binary| binary.module.name()).collect();
-        HeapProbes::On { allocator: names.join(", "), late_us, left_out: code.unsafe_allocator.clone() }
+        HeapProbes::On { allocator: names.join(", "), late_us, left_out: None }
     }
 }

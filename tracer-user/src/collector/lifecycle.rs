@@ -32,12 +32,22 @@ impl Collector {
     fn adopt(&mut self, id: ProcessId) -> Option<()> {
         (self.probes.losses().process_events > 0).then_some(())?;
         let process = Process::find(id.pid)?;
-        let mut tracked = self.inspect(process).ok()?;
+        let relatives = [Some(id.pid), process.parent()];
+        let relative = self.processes.iter().find(|(known, _)| relatives.contains(&Some(known.pid)));
+        let job = relative.map(|(_, tracked)| tracked.job).unwrap_or_else(|| self.new_job(None));
+        let mut tracked = self.inspect(process, job).ok()?;
         self.follow(process, &mut tracked).ok()?;
         if let Some(&former) = self.processes.keys().find(|known| known.pid == id.pid) {
             self.end(former, crate::probes::monotonic_ns(), Ending::Unknown, None);
         }
-        self.admit(id, crate::probes::monotonic_ns(), process.name(), Start::Attached, tracked);
+        self.admit(
+            id,
+            crate::probes::monotonic_ns(),
+            process.name(),
+            Start::Attached,
+            process.parent(),
+            tracked,
+        );
         self.update_heap(id, None);
         Some(())
     }
@@ -45,22 +55,17 @@ impl Collector {
     fn handle_fork(&mut self, id: ProcessId, fork: &Fork, name: String) {
         let parent_id = process_id(fork.parent_pid, fork.parent_image);
         let Some(parent) = self.processes.get(&parent_id) else { return };
+        let (code, budget) = (
+            parent.code.forked(id.pid, fork.header.time_ns),
+            self.new_budget(parent.job, fork.header.time_ns, 0),
+        );
         let mut tracked = Tracked {
             census: parent.census.forked(),
-            ..self.track(parent.code.forked(id.pid, fork.header.time_ns), parent.languages.lineage)
+            ..Tracked::new(code, parent.languages.lineage, parent.job, budget)
         };
         tracked.languages.start(&tracked.code);
-        if !tracked.budget.governor.is_open && parent.budget.governor.is_open {
-            // The child has copies of its parent's breakpoints. They only go when a probe of its own does.
-            tracked.heap.anticipate(
-                &mut self.probes,
-                &tracked.code,
-                &tracked.code.allocators,
-                &tracked.budget.governor,
-            );
-            tracked.heap.detach();
-        }
-        self.admit(id, fork.header.time_ns, name, Start::Forked { parent: parent_id }, tracked);
+        let start = Start::Forked { parent: parent_id };
+        self.admit(id, fork.header.time_ns, name, start, Some(parent_id.pid), tracked);
         self.update_heap(id, Some(fork.header.time_ns));
     }
 
@@ -70,7 +75,10 @@ impl Collector {
         let Some(root) = root_of(id.pid, previous_code.as_ref().map(|code| code.root.clone())) else {
             return;
         };
-        let mut tracked = self.track(Code::new(id.pid, exec.header.time_ns, root), id.image);
+        let kin = self.jobs.kin.get(&previous_id).copied();
+        let job = kin.map(|kin| kin.job).unwrap_or_else(|| self.new_job(None));
+        let budget = self.new_budget(job, exec.header.time_ns, 0);
+        let mut tracked = Tracked::new(Code::new(id.pid, exec.header.time_ns, root), id.image, job, budget);
 
         // After vfork the previous process is the parent, which lives on.
         let replacing = Some(previous_id).filter(|previous| previous.pid == id.pid);
@@ -83,17 +91,15 @@ impl Collector {
         if let Some(program) = self.programs.remove(&id) {
             tracked.code.add_program(&mut self.modules, &program, exec.code_start, exec.entry);
         }
-        if let Some(previous) = previous_code.filter(|_| {
-            tracked.code.allocators.is_empty() && !tracked.code.has_go && tracked.budget.governor.is_open
-        }) {
-            tracked.heap.anticipate(
-                &mut self.probes,
-                &tracked.code,
-                &previous.allocators,
-                &tracked.budget.governor,
-            );
-        }
-        self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, tracked);
+        let parent = if replacing.is_some() { kin.and_then(|kin| kin.parent) } else { Some(previous_id.pid) };
+        self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, parent, tracked);
+        self.attaching(id, |Tracked { heap, code, budget, .. }, probes| {
+            if let (Some(previous), Some(window), []) =
+                (previous_code, budget.open_window(), &code.allocators[..])
+            {
+                heap.anticipate(probes, code, &previous.allocators, window);
+            }
+        });
         self.start_languages(id);
         self.update_heap(id, Some(exec.header.time_ns));
     }
@@ -120,6 +126,7 @@ impl Collector {
     pub(super) fn end(&mut self, id: ProcessId, at_ns: u64, ending: Ending, counters: Option<Counters>) {
         self.close_budget(id);
         self.remove(id);
+        self.audit.iter_mut().for_each(|audit| audit.note_end(id.pid, self.processes.is_empty()));
         self.ledger.end(id, self.time(at_ns), ending, counters);
     }
 }

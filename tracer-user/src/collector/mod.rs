@@ -6,10 +6,13 @@ mod budget;
 mod code;
 mod governor;
 mod heap;
+mod job_budget;
+mod jobs;
 mod languages;
 mod lessons;
 mod lifecycle;
 mod modules;
+mod patches;
 mod records;
 mod rounds;
 mod scout;
@@ -24,8 +27,8 @@ use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::allocator::Custom;
-use crate::host::{CensusTaker, Process, Root, limits};
-use crate::ids::{Pid, ProcessId, StackId};
+use crate::host::{CensusTaker, Process, Root, group, limits, load};
+use crate::ids::{JobId, Pid, ProcessId, StackId};
 use crate::ledger::{Change, Filter, HeapProbes, Ledger, Losses, Snapshot, Start, Time};
 use crate::probes::{Drain, Probes, Record, monotonic_ns};
 use crate::runtimes::Watcher;
@@ -34,6 +37,7 @@ use audit::Audit;
 use budget::{Budget, Treasury};
 use code::{Code, NamedFile};
 use heap::Heap;
+use jobs::{Jobs, Kin};
 use languages::Languages;
 use lessons::Lessons;
 use modules::Modules;
@@ -67,15 +71,30 @@ struct Tracked {
     stacks: ThreadStacks,
     census: CensusTaker,
     budget: Budget,
+    job: JobId,
+}
+
+impl Tracked {
+    fn new(code: Code, lineage: u32, job: JobId, budget: Budget) -> Self {
+        Self {
+            languages: Languages::new(code.pid, lineage),
+            code,
+            heap: Heap::default(),
+            stacks: ThreadStacks::default(),
+            census: CensusTaker::default(),
+            budget,
+            job,
+        }
+    }
 }
 
 pub struct Collector {
-    /// Before `probes`, which waits for these to be dropped.
     processes: FxHashMap<ProcessId, Tracked>,
     probes: Probes,
     ledger: Ledger,
     treasury: Treasury,
-    /// Present if the targets are a group.
+    jobs: Jobs,
+    /// Watches the group, or the descendants of the targets.
     audit: Option<Audit>,
     max_blocks: usize,
     modules: Modules,
@@ -108,6 +127,7 @@ impl Collector {
             treasury: Treasury::new(budget),
             max_blocks: (max_memory.saturating_sub(BASE_MEMORY).max(max_memory / 8) / BYTES_PER_BLOCK)
                 as usize,
+            jobs: Jobs::default(),
             audit: None,
             modules: Modules::new(allocators),
             programs: FxHashMap::default(),
@@ -126,9 +146,17 @@ impl Collector {
         Time(ns.saturating_sub(self.began_ns) / 1_000_000)
     }
 
-    /// Starts tracing a running process.
+    /// Starts tracing a running process that the user has named.
     pub fn attach(&mut self, process: Process) -> Result<ProcessId> {
-        let mut tracked = self.inspect(process)?;
+        let job_of =
+            |pid| self.processes.iter().find(|(id, _)| id.pid == pid).map(|(_, tracked)| tracked.job);
+        let job = group::lineage(process.pid).find_map(job_of).unwrap_or_else(|| self.new_job(Some(process)));
+        self.jobs.named.insert(process.pid);
+        self.attach_within(job, process)
+    }
+
+    fn attach_within(&mut self, job: JobId, process: Process) -> Result<ProcessId> {
+        let mut tracked = self.inspect(process, job)?;
         tracked.census.files.add_open_files(process);
         // Before any event, so that nothing counts both as growth and as held from the start.
         let census = tracked.census.take(process, &tracked.code.root, &[], false);
@@ -136,21 +164,30 @@ impl Collector {
         crate::host::read_contexts([(process, &mut census)].into_iter());
         tracked.languages.survey(&mut tracked.code, &mut census, &mut self.watcher, &mut self.probes);
         let id = self.follow(process, &mut tracked)?;
-        self.admit(id, monotonic_ns(), process.name(), Start::Attached, tracked);
+        self.admit(id, monotonic_ns(), process.name(), Start::Attached, process.parent(), tracked);
         self.ledger.apply(id, self.time(monotonic_ns()), Change::Census(Box::new(census)));
         Ok(id)
     }
 
     /// Starts tracing a process that is held before its first instruction.
     pub fn attach_new(&mut self, process: Process) -> Result<ProcessId> {
-        let mut tracked = self.inspect(process)?;
+        let job = self.new_job(Some(process));
+        self.jobs.named.insert(process.pid);
+        let mut tracked = self.inspect(process, job)?;
         let id = self.follow(process, &mut tracked)?;
-        self.admit(id, monotonic_ns(), process.name(), Start::Executed { replacing: None }, tracked);
+        self.admit(
+            id,
+            monotonic_ns(),
+            process.name(),
+            Start::Executed { replacing: None },
+            process.parent(),
+            tracked,
+        );
         Ok(id)
     }
 
     fn follow(&mut self, process: Process, tracked: &mut Tracked) -> Result<ProcessId> {
-        let (id, lineage) = self.probes.follow(process.pid, |probes, lineage| {
+        let (id, lineage) = self.probes.follow(process.pid, tracked.job, |probes, lineage| {
             tracked.languages.lineage = lineage;
             tracked.languages.tell(probes);
         })?;
@@ -160,7 +197,7 @@ impl Collector {
         Ok(id)
     }
 
-    fn inspect(&mut self, process: Process) -> Result<Tracked> {
+    fn inspect(&mut self, process: Process, job: JobId) -> Result<Tracked> {
         let root = process.root().map_err(|error| match Process::find(process.pid) {
             Some(_) => anyhow::anyhow!(
                 "cannot open its root: {}; leakbpf doctor tells which rights are missing",
@@ -168,26 +205,25 @@ impl Collector {
             ),
             None => anyhow::anyhow!("it has already ended; choose a running process"),
         })?;
-        let mut tracked = self.track(Code::new(process.pid, monotonic_ns(), Arc::new(root)), 0);
+        let budget = self.new_budget(job, monotonic_ns(), load::cpu_ns(process.pid).unwrap_or(0));
+        let mut tracked =
+            Tracked::new(Code::new(process.pid, monotonic_ns(), Arc::new(root)), 0, job, budget);
         tracked.code.reread(&mut self.modules);
         tracked.census.allocator_inode = tracked.code.glibc_inode();
         tracked.languages.start(&tracked.code);
         Ok(tracked)
     }
 
-    fn track(&self, code: Code, lineage: u32) -> Tracked {
-        let budget = self.treasury.new_budget();
-        Tracked {
-            languages: Languages::new(code.pid, lineage),
-            code,
-            heap: Heap::default(),
-            stacks: ThreadStacks::default(),
-            census: CensusTaker::default(),
-            budget,
-        }
-    }
-
-    fn admit(&mut self, id: ProcessId, at_ns: u64, name: String, start: Start, tracked: Tracked) {
+    fn admit(
+        &mut self,
+        id: ProcessId,
+        at_ns: u64,
+        name: String,
+        start: Start,
+        parent: Option<Pid>,
+        tracked: Tracked,
+    ) {
+        self.jobs.kin.insert(id, Kin { job: tracked.job, parent });
         self.ledger.start(id, self.time(at_ns), name, start);
         self.processes.insert(id, tracked);
         self.start_budget(id, at_ns);
@@ -222,9 +258,11 @@ impl Collector {
 
     /// `needed_ns` is when the process could first call its newest allocator, if that was during the trace.
     fn update_heap(&mut self, id: ProcessId, needed_ns: Option<u64>) -> HeapProbes {
-        let Some(tracked) = self.processes.get_mut(&id) else { return HeapProbes::Off };
-        tracked.census.allocator_inode = tracked.code.glibc_inode();
-        let state = tracked.heap.update(&mut self.probes, &tracked.code, needed_ns, &tracked.budget.governor);
+        let state = self.attaching(id, |Tracked { census, heap, code, budget, .. }, probes| {
+            census.allocator_inode = code.glibc_inode();
+            heap.update(probes, code, needed_ns, budget.open_window())
+        });
+        let Some(state) = state else { return HeapProbes::Off };
         self.ledger.apply(id, self.time(monotonic_ns()), Change::HeapProbes(state.clone()));
         state
     }
@@ -244,8 +282,12 @@ impl Collector {
         let mut round: Option<Round> = None;
         let (mut handled_ns, mut is_stopping) = (monotonic_ns(), false);
         while let Some(mut batch) = drain.next() {
+            self.probes.check_keeper();
             // A round's readings wait until every record from before them is in the ledger.
             let mut close_round = |collector: &mut Self, round: &mut Option<Round>, reached_ns: u64| {
+                if let Some(at_ns) = collector.probes.take_interruption(reached_ns) {
+                    collector.break_windows(at_ns);
+                }
                 let Some(due) = round.take_if(|round| round.began_ns <= reached_ns) else { return false };
                 let is_last = due.is_last;
                 send(collector.close(due, &mut schedule));
@@ -266,18 +308,19 @@ impl Collector {
                 match order {
                     Order::Stop => is_stopping = true,
                     Order::Pause(asker) => {
-                        self.stand_down();
+                        self.break_windows(monotonic_ns());
+                        self.probes.settle();
                         while asker.send(()).is_ok() {}
                     }
                 }
             }
             self.govern(batch.complete_until_ns.unwrap_or(handled_ns));
             self.ledger.limit_blocks(self.max_blocks);
+            if round.is_none() {
+                self.look(is_stopping);
+            }
             let is_over = self.processes.is_empty() && self.audit.as_ref().is_none_or(Audit::is_over);
             let is_last = is_stopping || is_over;
-            if round.is_none() {
-                self.look(is_last);
-            }
             if round.is_none() && (is_last || schedule.is_due(|| self.ledger.is_surging())) {
                 round = Some(self.begin_round(drain, is_last));
             }
@@ -288,6 +331,8 @@ impl Collector {
         self.processes.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.report_cost(id));
         self.ledger.set_losses(Losses { probe_gaps: self.probe_gaps, ..self.probes.losses() });
         let mut snapshot = self.ledger.snapshot(self.time(at_ns), is_last);
+        self.jobs.add_news(&mut snapshot);
+        self.jobs.kin.retain(|id, _| self.processes.contains_key(id));
         self.audit.iter_mut().for_each(|audit| audit.add_news(&mut snapshot));
         let sites = snapshot.processes.iter().flat_map(|process| &process.sites);
         let mentioned = sites.flat_map(|site| [Some(site.id.stack), site.held.touched_by]).flatten();

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::allocator::{self, Allocator, Custom, EntryPoint};
+use crate::allocator::{self, Allocator, Custom, ProbePoint};
 use crate::host::{self, Root, Stamp, TargetFile};
 use crate::runtimes::{self, Starter};
 use crate::stacks::Module;
@@ -23,8 +23,8 @@ pub struct Binary {
 }
 
 impl Binary {
-    pub fn entry_points(&self) -> &[EntryPoint] {
-        self.allocator.as_ref().map_or(&[], |allocator| &allocator.entry_points)
+    pub fn probe_points(&self) -> &[ProbePoint] {
+        self.allocator.as_ref().map_or(&[], |allocator| &allocator.points)
     }
 }
 
@@ -59,8 +59,8 @@ impl Modules {
             let mut module =
                 module.inspect_err(|error| log::debug!("cannot read {}: {error}", path.display())).ok()?;
             let allocator = Allocator::of(&module, &self.customs);
-            let points = allocator.iter().flat_map(|allocator| &allocator.entry_points);
-            module.probed_offsets = points.map(|point| point.probe_at.0).collect();
+            let points = allocator.iter().flat_map(|allocator| &allocator.points);
+            module.probed_offsets = points.map(|point| point.at.0).collect();
             Some(Arc::new(Binary {
                 inode: allocator.as_ref().map(|_| inode),
                 allocator,

@@ -2,7 +2,7 @@
 
 use tracer_ebpf::records::{Frames, Header, STACK_SENT, flag};
 
-use super::code::{Code, NamedFile, Route};
+use super::code::{NamedFile, Route};
 use super::lifecycle::process_id;
 use super::thread_stacks::Resolved;
 use super::{Collector, Tracked, syscalls};
@@ -61,12 +61,10 @@ impl Collector {
             Record::Thread { name } => Change::ThreadNamed { tid, name },
             Record::SyscallBegin(call) => Change::UnmapBegan { span: syscalls::released_span(&call), tid },
             Record::SyscallEnd(call) => {
-                let state =
-                    |code: &Code| (code.allocators.len(), code.has_go, code.unsafe_allocator.is_some());
-                let before = state(&tracked.code);
+                let allocators = tracked.code.allocators.len();
                 let apply = |change| self.ledger.apply(id, time, change);
                 syscalls::translate(&call, time, tracked, &mut self.modules, apply);
-                if state(&tracked.code) != before {
+                if tracked.code.allocators.len() != allocators {
                     self.update_heap(id, Some(header.time_ns));
                 }
                 return self.start_languages(id);
@@ -97,8 +95,6 @@ impl Collector {
                     .rule(&mut self.probes, head.layout, pc, || languages.rule(code, &mut self.modules, pc))
             });
         }
-        // While the heap probes come off, a call can have its return probe and not its entry's.
-        frames.pop_if(|pc| code.trampoline == Some(Address(pc.wrapping_add(1))));
         let route = code.route(&frames);
         let outside = if let Route::Allocator(inside) = route { &frames[inside..] } else { &frames };
         let items = languages.name(code, outside, &mut is_rooted);

@@ -111,10 +111,11 @@ impl Collector {
             languages.survey(code, census, &mut self.watcher, &mut self.probes);
         }
         for (id, process, _) in &censuses {
-            if let Some(tracked) =
-                self.processes.get_mut(id).filter(|tracked| tracked.heap.has_stopped(*process))
-            {
-                tracked.heap.detach();
+            let Some(Tracked { heap, code, .. }) = self.processes.get_mut(id) else { continue };
+            if heap.has_been_patched(*process, code) {
+                self.break_window(*id, monotonic_ns());
+            } else if heap.has_stopped(*process) {
+                heap.detach();
                 self.probe_gaps += 1;
                 self.update_heap(*id, None);
             }

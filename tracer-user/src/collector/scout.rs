@@ -1,4 +1,4 @@
-//! Watches every process of a group by its totals alone, and tells which of them grow.
+//! Watches every process of a group or a job by its totals alone, and tells which of them grow.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::host::group::{self, Gauge, Group};
 use crate::host::{self, Process, labels};
-use crate::ids::{Pid, ProcessId};
+use crate::ids::{JobId, Pid, ProcessId};
 use crate::ledger::{
     Account, Breakdown, Census, Context, Cost, Counters, Ending, HeapProbes, ProcessSnapshot, Time,
 };
+use crate::probes::KEEPER_NAME;
 
 /// A process grows if it has reached a new height at this many looks, and gained this much in all.
 const RISES: u32 = 2;
@@ -23,14 +24,25 @@ const FIRST_LOOK_MS: u64 = 200;
 const SHORTEST_SILENCE_MS: u64 = 400;
 const LONGEST_SILENCE_MS: u64 = 600_000;
 
+#[derive(PartialEq)]
+pub enum Scope {
+    Group(Group),
+    /// The processes that the user has named, and their descendants.
+    Descendants,
+}
+
+/// For each process, its job and the process that the user has named for that.
+pub type Membership = FxHashMap<Pid, (JobId, Option<Pid>)>;
+
 pub struct Member {
     pub process: Process,
+    pub job: Option<JobId>,
     gauge: Gauge,
     pages: u64,
     /// With the latest counters, and the time at which it was last told.
     snapshot: ProcessSnapshot,
     has_news: bool,
-    looks: u32,
+    pub looks: u32,
     stack_base: Option<u64>,
     /// Its size at its last deep fall, and the most since.
     lowest: u64,
@@ -44,13 +56,15 @@ pub struct Member {
 }
 
 pub struct Scout {
-    pub group: Group,
+    pub scope: Scope,
     /// Without root, the user whose processes are watched.
     user: Option<u32>,
-    excluded: Vec<Pid>,
+    excluded: FxHashSet<Pid>,
     pub members: BTreeMap<Pid, Member>,
     /// With how often each has been seen.
     outsiders: FxHashMap<Pid, u32>,
+    /// Traced processes that have ended since the last look. They can still seem to be alive.
+    dying: FxHashSet<Pid>,
     kills_at_start: u64,
     pub oom_kills: u64,
     /// What the next snapshot is to have.
@@ -72,7 +86,7 @@ fn breakdown(from: &Counters, to: &Counters) -> Breakdown {
 }
 
 impl Member {
-    fn new(process: Process, time: Time) -> Option<Self> {
+    fn new(process: Process, job: Option<(JobId, Option<Pid>)>, time: Time) -> Option<Self> {
         let (gauge, now) = (Gauge::open(process)?, process.counters()?);
         let snapshot = ProcessSnapshot {
             id: ProcessId { pid: process.pid, image: crate::random::word() as u32 },
@@ -91,6 +105,8 @@ impl Member {
             context: Context {
                 labels: labels::of(process),
                 start_ticks: process.start_ticks(),
+                ppid: process.parent(),
+                job: job.and_then(|(_, target)| target),
                 ..Context::default()
             },
             threads: BTreeMap::new(),
@@ -100,6 +116,7 @@ impl Member {
         let (pages, highest) = (gauge.read()?, size(&now));
         Some(Self {
             process,
+            job: job.map(|(job, _)| job),
             gauge,
             pages,
             snapshot,
@@ -141,6 +158,10 @@ impl Member {
         Some(())
     }
 
+    fn membership(&self) -> Option<(JobId, Option<Pid>)> {
+        Some((self.job?, self.snapshot.context.job))
+    }
+
     pub fn labels(&self) -> &labels::Labels {
         &self.snapshot.context.labels
     }
@@ -164,16 +185,21 @@ impl Member {
 }
 
 impl Scout {
-    pub fn new(group: Group) -> Self {
+    pub fn new(scope: Scope, left_out: Vec<Pid>) -> Self {
         let uid = nix::unistd::geteuid();
         // The shell or the job step that started the audit of a job is no part of the job's work.
-        let excluded = if group == Group::All { vec![Pid(std::process::id())] } else { group::own_lineage() };
+        let own = if scope == Scope::Group(Group::All) {
+            vec![Pid(std::process::id())]
+        } else {
+            group::lineage(Pid(std::process::id())).collect()
+        };
         Self {
-            group,
+            scope,
             user: (!uid.is_root() && crate::probes::check_rights().is_err()).then_some(uid.as_raw()),
-            excluded,
+            excluded: own.into_iter().chain(left_out).collect(),
             members: BTreeMap::new(),
             outsiders: FxHashMap::default(),
+            dying: FxHashSet::default(),
             kills_at_start: group::oom_kills(),
             oom_kills: 0,
             news: Vec::new(),
@@ -182,7 +208,13 @@ impl Scout {
     }
 
     /// `traced` are the pids that the collector has. It gives those that have become another program.
-    pub fn look(&mut self, time: Time, traced: &FxHashSet<Pid>, is_last: bool) -> Vec<Pid> {
+    pub fn look(
+        &mut self,
+        time: Time,
+        traced: &FxHashMap<Pid, JobId>,
+        jobs: Membership,
+        is_last: bool,
+    ) -> Vec<Pid> {
         let gone: Vec<Member> = self
             .members
             .extract_if(.., |_, member| member.look(time).is_none())
@@ -193,7 +225,7 @@ impl Scout {
         let is_another = |member: &Member| {
             member.has_news && member.looks > 0 && member.process.stack_base() != member.stack_base
         };
-        let is_dropped = |member: &Member| member.is_traced && !traced.contains(&member.process.pid);
+        let is_dropped = |member: &Member| member.is_traced && !traced.contains_key(&member.process.pid);
         let renewed: Vec<Pid> = self
             .members
             .iter()
@@ -201,8 +233,8 @@ impl Scout {
             .map(|(pid, _)| *pid)
             .collect();
         renewed.iter().for_each(|pid| self.restart(*pid, time));
-        self.discover(time);
-        traced.iter().for_each(|pid| self.hand_over(*pid));
+        self.discover(time, jobs);
+        traced.keys().for_each(|pid| self.hand_over(*pid));
         self.tell(time, is_last);
         renewed
     }
@@ -211,8 +243,8 @@ impl Scout {
         let kills = group::oom_kills().saturating_sub(self.kills_at_start);
         let new_kills = kills.saturating_sub(std::mem::replace(&mut self.oom_kills, kills)) as usize;
         // The kernel does not say whom it killed. That is plain only if every process is in view, and no other ended.
-        let were_killed = gone.len() == new_kills
-            && self.group == Group::All
+        let were_killed = gone.len() + self.dying.len() == new_kills
+            && self.scope == Scope::Group(Group::All)
             && self.user.is_none()
             && group::is_initial_namespace();
         for member in gone.into_iter().filter(|member| !member.is_traced) {
@@ -225,29 +257,46 @@ impl Scout {
         }
     }
 
-    fn discover(&mut self, time: Time) {
-        let mut outsiders = FxHashMap::default();
-        for pid in group::pids() {
-            if self.members.contains_key(&pid) || self.excluded.contains(&pid) {
-                continue;
-            }
+    fn discover(&mut self, time: Time, mut jobs: Membership) {
+        let (mut outsiders, mut due) = (FxHashMap::default(), Vec::new());
+        let dying = std::mem::take(&mut self.dying);
+        for pid in
+            group::pids().into_iter().filter(|pid| !self.members.contains_key(pid) && !dying.contains(pid))
+        {
             let seen = self.outsiders.get(&pid).copied().unwrap_or(0);
-            // Another audit of the same job has the job's variables.
-            let is_audit =
-                |process: &Process| self.group != Group::All && process.name() == Process::own().name();
-            let is_ours = |process: &Process| {
-                self.user.is_none_or(|uid| process.uid() == Some(uid))
-                    && self.group.has(*process)
-                    && !is_audit(process)
-                    && !process.is_own_child()
-            };
             let is_due = seen < YOUNG_LOOKS || seen.wrapping_add(pid.0).is_multiple_of(RECHECK);
-            match is_due.then(|| Member::new(Process::find(pid).filter(is_ours)?, time)).flatten() {
-                Some(member) => _ = self.members.insert(pid, member),
-                None => _ = outsiders.insert(pid, seen.saturating_add(1)),
+            let is_target = jobs.get(&pid).is_some_and(|(_, target)| *target == Some(pid));
+            if is_target || ((is_due || jobs.contains_key(&pid)) && !self.excluded.contains(&pid)) {
+                due.push((pid, is_target));
+            }
+            outsiders.insert(pid, seen.saturating_add(1));
+        }
+        if self.scope == Scope::Descendants {
+            jobs.extend(self.members.iter().filter_map(|(pid, member)| Some((*pid, member.membership()?))));
+            group::add_descendants(&mut jobs, due.iter().map(|(pid, _)| *pid));
+            due.retain(|(pid, _)| jobs.contains_key(pid));
+        }
+        for (pid, is_target) in due {
+            let process = Process::find(pid).filter(|process| is_target || self.has(*process));
+            if let Some(member) =
+                process.and_then(|process| Member::new(process, jobs.get(&pid).copied(), time))
+            {
+                outsiders.remove(&pid);
+                self.members.insert(pid, member);
             }
         }
         self.outsiders = outsiders;
+    }
+
+    fn has(&self, process: Process) -> bool {
+        // Another audit of the same job has the job's variables.
+        let is_audit = || [Process::own().name().as_str(), KEEPER_NAME].contains(&process.name().as_str());
+        self.user.is_none_or(|uid| process.uid() == Some(uid))
+            && match &self.scope {
+                Scope::Group(group) => group.has(process) && (*group == Group::All || !is_audit()),
+                Scope::Descendants => true,
+            }
+            && !process.is_own_child()
     }
 
     fn tell(&mut self, time: Time, is_last: bool) {
@@ -285,11 +334,17 @@ impl Scout {
         }
     }
 
+    pub fn dismiss(&mut self, pid: Pid) {
+        self.hand_over(pid);
+        self.members.remove(&pid);
+        self.dying.insert(pid);
+    }
+
     /// Watches a process as if it were new.
     pub fn restart(&mut self, pid: Pid, time: Time) {
         if let Some(member) = self.members.remove(&pid) {
             self.replaced.push(member.snapshot.id);
-            if let Some(mut new) = Member::new(member.process, time) {
+            if let Some(mut new) = Member::new(member.process, member.membership(), time) {
                 new.snapshot.context.labels =
                     member.snapshot.context.labels.into_iter().chain(new.snapshot.context.labels).collect();
                 self.members.insert(pid, new);

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
 
-use crate::analysis::{self, NodeStatus, Report, Suppressions, Trace, Verdict};
+use crate::analysis::{self, NodeStatus, Report, Suppressions, Trace};
 use crate::cli::{self, OutputOptions};
 use crate::host;
 use crate::output::{self, Destinations, Document, Style};
@@ -55,10 +55,9 @@ impl Reporter {
         let errors = self.destinations.write(document, true);
         errors.iter().for_each(|error| log::error!("{error}"));
         let mut nodes = reports.iter().flat_map(|report| &report.nodes);
-        let mut processes = reports.last().into_iter().flat_map(|report| &report.processes);
         if !errors.is_empty() || nodes.any(|node| node.status == NodeStatus::Damaged) {
             ExitCode::FAILURE
-        } else if self.fail_on_leak && processes.any(|process| process.verdict == Verdict::Leak) {
+        } else if self.fail_on_leak && reports.last().is_some_and(|report| report.has_leak()) {
             ExitCode::from(LEAK_FOUND)
         } else {
             ExitCode::SUCCESS

@@ -17,7 +17,7 @@ use crate::analysis::NodeStatus;
 use crate::cli::TraceOptions;
 use crate::collector::Collector;
 use crate::host::file;
-use crate::host::group::Group;
+use crate::host::group::{self, Group};
 use crate::host::{Held, Process, limits, slurm};
 use crate::ids::{Pid, ProcessId};
 use crate::ledger::HeapProbes;
@@ -50,6 +50,7 @@ impl Tracing {
         let (mut collector, mut streams) =
             collecting::prepare(&options.probing, filter, group.is_some()).context(subject.clone())?;
 
+        let left_out = if options.no_children { group::descendants(&processes) } else { Vec::new() };
         let mut targets = Vec::new();
         for process in processes {
             let id = collector.attach(process).with_context(|| cannot_trace(process.pid))?;
@@ -66,6 +67,8 @@ impl Tracing {
             held.load_libraries().context(subject)?;
             targets.push(probe_heap(&mut collector, id, process));
         }
+        let covered = if group.is_none() { collector.cover_descendants(left_out) } else { 0 };
+        let descendants = covered.saturating_sub(targets.len());
         if let Some(group) = &group {
             targets.push(audit(&mut collector, group, options.duration.is_none() && !options.until_job_ends));
         }
@@ -77,7 +80,7 @@ impl Tracing {
 
         let signals = Signals::new(runtime)?;
         let collecting = Collecting::start(collector, streams, runtime)?;
-        announce(&targets, options);
+        announce(&targets, descendants, options);
         let command = held.map(Held::release);
         let (reporter, recorder) = outputs;
         let about = collecting::about(&options.probing, filter, group.as_ref());
@@ -122,6 +125,8 @@ fn find_processes(options: &TraceOptions) -> Result<Vec<Process>> {
     let mut pids: Vec<Pid> = options.pid.iter().flat_map(|pids| &pids.0).copied().collect();
     pids.sort_unstable();
     pids.dedup();
+    // A target that descends from another belongs to that one's job.
+    pids.sort_by_cached_key(|pid| group::lineage(*pid).count());
     pids.into_iter().map(|pid| Process::for_tracing(pid).with_context(|| cannot_trace(pid))).collect()
 }
 
@@ -170,12 +175,13 @@ fn probe_heap(collector: &mut Collector, id: ProcessId, process: Process) -> Str
 }
 
 /// Scripts wait for this line.
-fn announce(targets: &[String], options: &TraceOptions) {
-    let what = if targets.len() <= 3 {
+fn announce(targets: &[String], descendants: usize, options: &TraceOptions) {
+    let mut what = if targets.len() <= 3 {
         targets.join(", ")
     } else {
         Count(targets.len() as u64, "process").to_string()
     };
+    what.extend((descendants > 0).then(|| format!(" and {}", Count(descendants as u64, "descendant"))));
     match options.duration {
         Some(duration) => log::info!("tracing {what} for {}", Seconds(duration.as_secs_f64())),
         None => log::info!("tracing {what}; press Ctrl-C for the report"),

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rustc_hash::FxHashMap;
 
 use super::{Fields, Process, labels};
 use crate::ids::Pid;
@@ -88,12 +89,32 @@ pub fn pids() -> Vec<Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid).collect()
 }
 
-/// The tracer, and whatever started it.
-pub fn own_lineage() -> Vec<Pid> {
-    let parent = |pid: &Pid| {
-        Fields::read(format!("/proc/{pid}/status")).ok()?.number("PPid").map(|pid| Pid(pid as u32))
-    };
-    std::iter::successors(Some(Pid(std::process::id())), parent).collect()
+/// Gives each of `candidates` that descends from a process of `known` the same value as that has.
+pub fn add_descendants<T: Copy>(known: &mut FxHashMap<Pid, T>, candidates: impl Iterator<Item = Pid>) {
+    let mut children: FxHashMap<Pid, Vec<Pid>> = FxHashMap::default();
+    for pid in candidates.filter(|pid| !known.contains_key(pid)) {
+        let parent = Process { pid, live_thread: pid }.parent();
+        parent.into_iter().for_each(|parent| children.entry(parent).or_default().push(pid));
+    }
+    let mut parents: Vec<(Pid, T)> = known.iter().map(|(pid, value)| (*pid, *value)).collect();
+    while let Some((parent, value)) = parents.pop() {
+        for child in children.remove(&parent).unwrap_or_default() {
+            known.insert(child, value);
+            parents.push((child, value));
+        }
+    }
+}
+
+/// Those of `ancestors`, without themselves.
+pub fn descendants(ancestors: &[Process]) -> Vec<Pid> {
+    let mut family: FxHashMap<Pid, ()> = ancestors.iter().map(|process| (process.pid, ())).collect();
+    add_descendants(&mut family, pids().into_iter());
+    family.into_keys().filter(|pid| ancestors.iter().all(|process| process.pid != *pid)).collect()
+}
+
+/// A process, its parent, and so on.
+pub fn lineage(pid: Pid) -> impl Iterator<Item = Pid> {
+    std::iter::successors(Some(pid), |pid| Process { pid: *pid, live_thread: *pid }.parent())
 }
 
 /// How many processes the kernel has killed for lack of memory since it started.

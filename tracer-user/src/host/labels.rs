@@ -8,7 +8,6 @@ use std::sync::Mutex;
 
 use super::user::Account;
 use super::{Process, rank, slurm};
-use crate::ids::Pid;
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -126,7 +125,7 @@ pub fn variable<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
 }
 
 pub fn parent(process: Process) -> Option<Process> {
-    Process::find(Pid(process.status().ok()?.number("PPid")? as u32))
+    Process::find(process.parent()?)
 }
 
 /// A process can forge its environment and not its cgroup, so what the cgroup says stands.

@@ -7,6 +7,7 @@ mod cgroup;
 pub mod file;
 mod glibc;
 pub mod group;
+pub mod job_total;
 pub mod labels;
 mod launch;
 pub mod limits;

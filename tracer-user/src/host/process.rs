@@ -70,9 +70,13 @@ impl Process {
         TICK.mul_f64(self.start_ticks() as f64) <= monotonic + suspended + TICK
     }
 
+    pub fn parent(&self) -> Option<Pid> {
+        Some(Pid(self.stat_field(4)? as u32))
+    }
+
     /// Such as the tracer's helper for names.
     pub fn is_own_child(&self) -> bool {
-        self.stat_field(4) == Some(std::process::id().into())
+        self.parent() == Some(Pid(std::process::id()))
     }
 
     /// Whether every thread is past the point at which the probes report an exit.
@@ -217,12 +221,6 @@ impl Process {
         let vector = fs::read(self.path("auxv")).ok()?;
         let mut entries = vector.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
         entries.find(|[key, _]| *key == wanted).map(|[_, address]| address).filter(|address| *address != 0)
-    }
-
-    /// Each thread has filters of its own.
-    pub fn has_seccomp_filter(&self) -> bool {
-        let status = |tid: Tid| Self { live_thread: Pid(tid.0), ..*self }.status();
-        self.thread_ids().into_iter().flat_map(status).any(|status| status.number("Seccomp") > Some(0))
     }
 
     /// As it was given at the exec. It is the user's data, and never reaches a file or a log.

@@ -127,7 +127,7 @@ impl Ledger {
             losses: self.losses,
             processes,
             replaced: std::mem::take(&mut self.replaced),
-            oom_kills: 0,
+            ..Snapshot::default()
         }
     }
 }

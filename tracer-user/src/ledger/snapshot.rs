@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ProcessId, StackId, Tid};
+use crate::ids::{Pid, ProcessId, StackId, Tid};
 
 /// Sites are most of a recording, and most of their fields are empty.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -32,6 +32,26 @@ pub struct Snapshot {
     /// In an audit, how many OOM kills the machine has had since it began.
     #[serde(default)]
     pub oom_kills: u64,
+    /// The readings of whole jobs since the last snapshot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jobs: Vec<JobSnapshot>,
+}
+
+/// A process that the user has named, together with its descendants. A page that they share counts once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobSnapshot {
+    pub pid: Pid,
+    pub name: String,
+    pub time: Time,
+    pub processes: u32,
+    pub resident: u64,
+    /// What the kernel cannot drop, in RAM or swap.
+    pub committed: u64,
+    pub has_descendants: bool,
+    /// What the trace has cost it so far, with what its ended processes paid.
+    pub time_share: f64,
+    /// How many of its processes have come and gone untraced.
+    pub untraced: u64,
 }
 
 /// Events that went unrecorded, by cause.
@@ -45,7 +65,7 @@ pub struct Losses {
     pub table_full: u64,
     /// The kernel skipped a probe because it was already running on that CPU.
     pub skipped_probes: u64,
-    /// Heap probes ended with the thread that they were tied to, and were missing until the next round.
+    /// Heap probes were missing for a while: their thread had ended, or the tracer was stopped.
     pub probe_gaps: u64,
 }
 
@@ -242,6 +262,10 @@ pub struct Context {
     pub labels: BTreeMap<String, String>,
     /// When the process started, in the ticks of its machine.
     pub start_ticks: u64,
+    /// Its parent when it was first seen.
+    pub ppid: Option<Pid>,
+    /// The process that the user has named, if it is that or descends from it.
+    pub job: Option<Pid>,
     /// By a collector's own counter, what its latest collection left.
     pub after_collection: Option<u64>,
 }

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use super::text::stack;
 use super::{limits, printable};
 use crate::analysis::diff::Outcome;
-use crate::analysis::{Ended, Finding, Kind, NodeStatus, ProcessReport, Report, Verdict, caller};
+use crate::analysis::{Ended, Finding, JobReport, Kind, NodeStatus, ProcessReport, Report, Verdict, caller};
 use crate::ledger::{Filter, Memory};
 use crate::units::{Bytes, Count, Delta, Seconds};
 
@@ -34,6 +34,33 @@ pub fn title(process: &ProcessReport, with_host: bool) -> String {
     let rank = process.labels.get("rank").map(|rank| format!("rank {rank}"));
     let labels: String = group.into_iter().chain(rank).map(|label| format!(", {label}")).collect();
     printable(&format!("{} (pid {}{host}{labels})", process.comm, process.pid)).into_owned()
+}
+
+/// "mpirun (pid 4240) and its descendants"
+pub fn job_title(job: &JobReport, with_host: bool) -> String {
+    let host = if with_host { format!(" on {}", job.host) } else { String::new() };
+    printable(&format!("{} (pid {}{host}) and its descendants", job.comm, job.pid)).into_owned()
+}
+
+pub fn job_verdict(job: &JobReport) -> String {
+    let name = verdict_name(job.verdict);
+    if job.growth_bytes_per_s > 0 { format!("{name}, {}", rate(job.growth_bytes_per_s)) } else { name.into() }
+}
+
+pub fn job_total(job: &JobReport) -> String {
+    let held = |bytes, processes: u32| format!("{} in {}", Bytes(bytes), Count(processes.into(), "process"));
+    let mut text = format!(
+        "Resident, with shared pages counted once: {} at the start, {} at the end.",
+        held(job.start_bytes, job.start_processes),
+        held(job.end_bytes, job.end_processes)
+    );
+    if job.untraced_processes > 0 {
+        text += &format!(
+            " To keep the cost down, {} came and went untraced.",
+            Count(job.untraced_processes, "process")
+        );
+    }
+    text
 }
 
 /// How long it has until its limit, or how it has ended.
@@ -150,7 +177,10 @@ pub fn quality(report: &Report) -> String {
     let mut text = format!("Traced for {} in {} mode.", Seconds(report.duration_s), printable(&report.mode));
     // The time of a process that lived for a moment says little.
     let lasting = report.processes.iter().filter(|process| process.duration_s >= report.duration_s / 10.0);
-    text += &match lasting.map(|process| process.overhead.percent).fold(0.0, f64::max) {
+    let costs = lasting
+        .map(|process| process.overhead.percent)
+        .chain(report.jobs.iter().map(|job| job.overhead_percent));
+    text += &match costs.fold(0.0, f64::max) {
         ..0.1 => " Cost to the target: under 0.1% of its time.".into(),
         percent @ ..10.0 => format!(" Cost to the target: about {percent:.1}% of its time."),
         percent => format!(" Cost to the target: about {percent:.0}% of its time."),

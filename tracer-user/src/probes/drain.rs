@@ -10,8 +10,6 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::time::{ClockId, clock_gettime};
 
-use super::attachment::Tripwires;
-use super::record;
 use crate::host::limits;
 
 /// Probes wake this thread only for what is urgent.
@@ -51,7 +49,7 @@ pub fn monotonic_ns() -> u64 {
 }
 
 impl Drain {
-    pub fn start(ring: RingBuf<MapData>, tripwires: Tripwires) -> std::io::Result<Self> {
+    pub fn start(ring: RingBuf<MapData>) -> std::io::Result<Self> {
         let (sender, batches) = channel();
         let queued_bytes = Arc::new(AtomicUsize::new(0));
         let queued = Arc::clone(&queued_bytes);
@@ -60,7 +58,7 @@ impl Drain {
         wakeups.add(&ring, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         std::thread::Builder::new()
             .name("drain".into())
-            .spawn(move || run(ring, &tripwires, &wakeups, &sender, &queued))?;
+            .spawn(move || run(ring, &wakeups, &sender, &queued))?;
         Ok(Self { batches, previewed: VecDeque::new(), queued_bytes })
     }
 
@@ -101,7 +99,6 @@ impl Drain {
 
 fn run(
     mut ring: RingBuf<MapData>,
-    tripwires: &Tripwires,
     wakeups: &Epoll,
     batches: &Sender<Batch>,
     queued_bytes: &Arc<AtomicUsize>,
@@ -113,7 +110,6 @@ fn run(
         while buffer.len() < BATCH_BYTES
             && let Some(record) = ring.next()
         {
-            record::ended_window(&record).inspect(|pid| tripwires.pull(*pid));
             if buffer.capacity() - buffer.len() < record.len() + 4 {
                 buffer.reserve(BATCH_BYTES);
             }

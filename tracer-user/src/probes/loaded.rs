@@ -1,30 +1,33 @@
 //! The programs and maps in the kernel.
 
 use std::error::Error;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya::maps::{Array, HashMap, MapData};
+use aya::maps::{Array, HashMap, Map, MapData};
 use aya::programs::{Program, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader};
-use aya_obj::generated::BPF_NOEXIST;
+use aya_obj::generated::{BPF_EXIST, BPF_NOEXIST};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use tokio::io::unix::AsyncFd;
-use tracer_ebpf::tables::{Gate, Loss, MAX_PROCESSES, Meter, Runtimes, Session, Target};
+use tracer_ebpf::tables::{Gate, JobMeter, Loss, MAX_PROCESSES, Meter, Quota, Runtimes, Session, Target};
 use tracer_ebpf::unwind::{Rule, rule_key};
 
-use super::attachment::Link;
+use super::keeper::Keeper;
 use super::prices::{self, Prices};
-use super::uprobes::Uprobes;
 use super::{Attachment, Drain, offsets, sys};
-use crate::allocator::EntryPoint;
+use crate::allocator::ProbePoint;
 use crate::host::Process;
-use crate::ids::{Pid, ProcessId};
+use crate::ids::{JobId, Pid, ProcessId};
 use crate::ledger::Losses;
 use crate::random;
 
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.bpf.o");
+
+/// Dropping it detaches.
+type Link = Box<dyn Send>;
 
 /// A program and its tracepoint.
 type Tracepoint = (&'static str, &'static str);
@@ -53,12 +56,13 @@ pub struct Loaded {
     tracepoints: [Tracepoint; 10],
     /// Empty while the tracepoints are off.
     links: Vec<Link>,
-    /// Before `uprobes`, which waits for it to be dropped.
     pub(super) own_probe: Option<Attachment>,
-    pub(super) uprobes: Option<Uprobes>,
+    pub(super) keeper: Option<Keeper>,
     pub(super) prices: Prices,
     gates: HashMap<MapData, u32, Bits<Gate>>,
     meters: HashMap<MapData, u32, Bits<Meter>>,
+    quotas: HashMap<MapData, u32, Bits<Quota>>,
+    job_meters: HashMap<MapData, u32, Bits<JobMeter>>,
     targets: HashMap<MapData, u32, Bits<Target>>,
     rules: HashMap<MapData, u64, Bits<Rule>>,
     runtimes: HashMap<MapData, u32, Bits<Runtimes>>,
@@ -75,7 +79,7 @@ pub struct Streams {
 /// Lets aya copy a type that bytemuck has checked.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-struct Bits<T>(T);
+pub(super) struct Bits<T>(T);
 
 // SAFETY: `bytemuck::Pod` promises all that aya asks for.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Bits<T> {}
@@ -94,7 +98,7 @@ impl Loaded {
             .override_global("OPTIONAL", &Bits(kernel.optional), true)
             .load(OBJECT)
             .map_err(|error| refusal("eBPF ring buffers", &error))?;
-        let uprobes = with_heap_probes.then(|| Uprobes::load(&mut ebpf)).transpose()?;
+        let keeper = with_heap_probes.then(|| Keeper::start(copy_maps(&ebpf)?)).transpose()?;
         for (name, point) in tracepoints.iter().chain(&[("translate_pid", ""), ("find_registers", "")]) {
             let loaded = match program(&mut ebpf, name)? {
                 Program::BtfTracePoint(program) => program.load(point, &Btf::from_sys_fs()?),
@@ -105,10 +109,7 @@ impl Loaded {
 
         let log = ProbeLog(aya_log::EbpfLogger::init(&mut ebpf)?);
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"));
-        let tripwires =
-            uprobes.as_ref().map(|uprobes| uprobes.registry.tripwires.clone()).unwrap_or_default();
-        let streams =
-            Streams { drain: Drain::start(take("EVENTS")?.try_into()?, tripwires)?, log: Some(log) };
+        let streams = Streams { drain: Drain::start(take("EVENTS")?.try_into()?)?, log: Some(log) };
         let mut probes = Self {
             targets: take("TARGETS")?.try_into()?,
             rules: take("RULES")?.try_into()?,
@@ -117,19 +118,22 @@ impl Loaded {
             losses: take("LOSSES")?.try_into()?,
             gates: take("GATES")?.try_into()?,
             meters: take("METERS")?.try_into()?,
+            quotas: take("QUOTAS")?.try_into()?,
+            job_meters: take("JOB_METERS")?.try_into()?,
             links: Vec::new(),
             own_probe: None,
             prices: Prices::default(),
-            uprobes,
+            keeper,
             tracepoints,
             ebpf,
         };
+        probes.keeper.as_mut().map(Keeper::has_multi).transpose()?;
         let bare_syscall_ns = prices::time_syscall();
         probes.introduce_tracer()?;
         probes.wake()?;
         probes.prices.measure_toll(bare_syscall_ns);
         probes.own_probe =
-            probes.measure_trap().inspect_err(|error| log::debug!("cannot time a probe: {error:#}")).ok();
+            probes.measure_traps().inspect_err(|error| log::debug!("cannot time a probe: {error:#}")).ok();
         log::debug!("{:?}", probes.prices);
         Ok((probes, streams))
     }
@@ -182,9 +186,21 @@ impl Loaded {
     }
 
     pub fn rest(&mut self) {
-        if self.targets.keys().next().is_none() {
+        if self.targets.iter().flatten().all(|(_, target)| target.0.is_dormant != 0) {
             self.links.clear();
+            // Their exits would go unseen.
+            self.targets
+                .keys()
+                .flatten()
+                .collect::<Vec<_>>()
+                .iter()
+                .for_each(|key| _ = self.targets.remove(key));
         }
+    }
+
+    pub fn dormant(&self) -> impl Iterator<Item = (Pid, JobId)> {
+        let targets = self.targets.iter().flatten().map(|(_, target)| target.0);
+        targets.filter(|target| target.is_dormant != 0).map(|target| (Pid(target.pid), JobId(target.job)))
     }
 
     pub fn unfollow(&mut self, id: ProcessId) {
@@ -196,7 +212,7 @@ impl Loaded {
         entries.collect::<Vec<_>>().iter().for_each(|(key, _)| _ = self.targets.remove(key));
     }
 
-    pub fn follow(&mut self, pid: Pid, image: u32) -> Result<(ProcessId, u32)> {
+    pub fn follow(&mut self, pid: Pid, image: u32, job: JobId) -> Result<(ProcessId, u32)> {
         self.wake()?;
         let session = self.session.get(&0, 0)?.0;
         let asking_thread = nix::unistd::gettid().as_raw() as u32;
@@ -211,11 +227,14 @@ impl Loaded {
             image,
             lineage: image,
             layout: random::word(),
+            job: job.0,
             ..bytemuck::Zeroable::zeroed()
         };
 
         // It may be there already, as the new child of another target.
-        let problem = match self.targets.insert(key.global_pid, Bits(target), BPF_NOEXIST.into()) {
+        let is_dormant = self.targets.get(&key.global_pid, 0).is_ok_and(|known| known.0.is_dormant != 0);
+        let flags = if is_dormant { BPF_EXIST } else { BPF_NOEXIST };
+        let problem = match self.targets.insert(key.global_pid, Bits(target), flags.into()) {
             Err(_) if self.targets.keys().count() >= MAX_PROCESSES as usize => {
                 "too many are traced already; choose fewer"
             }
@@ -239,9 +258,9 @@ impl Loaded {
         let _ = self.runtimes.remove(&lineage);
     }
 
-    /// The first gate of a pid also starts its meter. If the tables are full, the process goes unmetered.
+    /// The first gate of a pid also starts its meter. If the tables are full, none of its heap calls is recorded.
     pub fn set_gate(&mut self, pid: Pid, gate: Gate) {
-        let _ = self.meters.insert(pid.0, Bits(bytemuck::Zeroable::zeroed()), BPF_NOEXIST.into());
+        let _ = self.meters.insert(pid.0, Bits(Meter::ZERO), BPF_NOEXIST.into());
         let _ = self.gates.insert(pid.0, Bits(gate), 0);
     }
 
@@ -253,14 +272,33 @@ impl Loaded {
         self.meters.get(&pid.0, 0).ok().map(|meter| meter.0)
     }
 
-    pub fn probes_heaps(&self) -> bool {
-        self.uprobes.is_some()
+    /// The first quota of a job also starts its meter. If the tables are full, all its new processes are dormant.
+    pub fn set_quota(&mut self, job: JobId, quota: Quota) {
+        let _ = self.job_meters.insert(job.0, Bits(JobMeter::default()), BPF_NOEXIST.into());
+        let _ = self.quotas.insert(job.0, Bits(quota), 0);
     }
 
-    /// Puts probes on an allocator, for one process only. They stay until the attachment is dropped.
-    pub fn attach(&mut self, process: Process, file: &Path, points: &[EntryPoint]) -> Result<Attachment> {
-        let uprobes = self.uprobes.as_mut().context("heap probes are off")?;
-        uprobes.attach(&mut self.ebpf, process, file, points)
+    pub fn remove_quota(&mut self, job: JobId) {
+        let _ = (self.quotas.remove(&job.0), self.job_meters.remove(&job.0));
+    }
+
+    pub fn job_meter(&self, job: JobId) -> Option<JobMeter> {
+        self.job_meters.get(&job.0, 0).ok().map(|meter| meter.0)
+    }
+
+    pub fn probes_heaps(&self) -> bool {
+        self.keeper.is_some()
+    }
+
+    /// Puts probes on an allocator, for one process and at most one window.
+    pub fn attach(
+        &mut self,
+        process: Process,
+        window: u64,
+        file: &Path,
+        points: &[ProbePoint],
+    ) -> Result<Attachment> {
+        self.keeper.as_mut().context("heap probes are off")?.attach(process, window, file, points)
     }
 
     pub fn losses(&self) -> Losses {
@@ -283,7 +321,22 @@ impl Loaded {
     }
 }
 
-pub fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
+fn copy_maps(ebpf: &Ebpf) -> Result<Vec<(String, OwnedFd)>> {
+    let copy = |(name, map): (&str, &Map)| {
+        let (Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data)
+        | Map::RingBuf(data)) = map
+        else {
+            return None;
+        };
+        Some(data.fd().as_fd().try_clone_to_owned().map(|descriptor| (name.to_owned(), descriptor)))
+    };
+    Ok(ebpf.maps().filter_map(copy).collect::<std::io::Result<_>>()?)
+}
+
+fn program<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
     ebpf.program_mut(name).with_context(|| format!("the probes have no program {name}"))
 }
 

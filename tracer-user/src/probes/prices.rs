@@ -5,9 +5,10 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use tracer_ebpf::site::{Signature, Site};
 
 use super::{Attachment, Loaded};
-use crate::allocator::{EntryPoint, Signature};
+use crate::allocator::ProbePoint;
 use crate::arch;
 use crate::host::Process;
 use crate::ids::{Address, FileOffset};
@@ -15,12 +16,12 @@ use crate::ids::{Address, FileOffset};
 /// The tracer is no target, so its hits end at the filter. A target's go on through maps and the ring, which takes
 /// about this many times as long.
 const TARGET_FACTOR: f64 = 1.25;
-/// A single-stepped instruction takes a second trap, and a slower one.
-const SINGLE_STEP_FACTOR: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Prices {
-    trap_ns: f64,
+    /// Of a probe on an instruction that the kernel emulates, and on one that it single-steps.
+    pub hit_ns: f64,
+    pub step_ns: f64,
     pub syscall_ns: f64,
     pub fault_ns: f64,
 }
@@ -28,7 +29,7 @@ pub struct Prices {
 impl Default for Prices {
     /// For a machine on which they cannot be measured. They are on the high side.
     fn default() -> Self {
-        Self { trap_ns: 2500.0, syscall_ns: 200.0, fault_ns: 200.0 }
+        Self { hit_ns: 2500.0, step_ns: 7500.0, syscall_ns: 200.0, fault_ns: 200.0 }
     }
 }
 
@@ -47,10 +48,6 @@ pub fn time_syscall() -> f64 {
 }
 
 impl Prices {
-    pub fn hit_ns(&self, is_single_stepped: bool) -> u32 {
-        (self.trap_ns * if is_single_stepped { SINGLE_STEP_FACTOR } else { 1.0 }) as u32
-    }
-
     /// `bare_ns` is the time of a system call before the tracepoints were attached. A fault meets as many
     /// tracepoints as a system call does, or one that does more.
     pub fn measure_toll(&mut self, bare_ns: f64) {
@@ -60,27 +57,24 @@ impl Prices {
 }
 
 impl Loaded {
-    /// Probes a function of the tracer's own. Taking a perf uprobe off would hold up the attaches that follow, so
-    /// the caller keeps it.
-    pub(super) fn measure_trap(&mut self) -> Result<Attachment> {
-        let (process, address) = (Process::own(), Address(arch::empty_function as *const () as u64));
-        let mapping = process.mappings()?.into_iter().find(|mapping| mapping.span.contains(&address));
-        let offset =
-            mapping.map(|mapping| mapping.offset.0 + (address - mapping.span.start)).context("no mapping")?;
-        let point = EntryPoint {
-            signature: Signature::Malloc,
-            probe_at: FileOffset(offset),
-
-            rank: 0,
-            is_emulated: true,
+    /// Probes two functions of the tracer's own. Taking a perf uprobe off would hold up the attaches that follow, so
+    /// the caller keeps them.
+    pub(super) fn measure_traps(&mut self) -> Result<Attachment> {
+        let (process, mappings) = (Process::own(), Process::own().mappings()?);
+        let point = |function: extern "C" fn()| {
+            let address = Address(function as *const () as u64);
+            let mapping =
+                mappings.iter().find(|mapping| mapping.span.contains(&address)).context("no mapping")?;
+            let (at, signature) =
+                (FileOffset(mapping.offset.0 + (address - mapping.span.start)), Signature::Free);
+            anyhow::Ok(ProbePoint { signature, site: Site::new(signature, 0, false), at, rank: 0 })
         };
-        if let Some(danger) = super::return_probes().danger(|| process.has_seccomp_filter(), true) {
-            anyhow::bail!(danger);
-        }
-        let attachment = self.attach(process, Path::new("/proc/self/exe"), &[point])?;
-        // One hit at the entry, and one at the return.
-        self.prices.trap_ns =
-            nanoseconds(25, || black_box(arch::empty_function as extern "C" fn())()) / 2.0 * TARGET_FACTOR;
+        let points = [point(arch::emulated_function)?, point(arch::stepped_function)?];
+        let attachment = self.attach(process, 0, Path::new("/proc/self/exe"), &points)?;
+        let time = |function: extern "C" fn()| nanoseconds(25, || black_box(function)());
+        let (hit_ns, step_ns) = (time(arch::emulated_function), time(arch::stepped_function));
+        self.prices.hit_ns = hit_ns * TARGET_FACTOR;
+        self.prices.step_ns = self.prices.hit_ns + (step_ns - hit_ns).max(0.0);
         Ok(attachment)
     }
 }

@@ -6,7 +6,6 @@ use bytemuck::Pod;
 use tracer_ebpf::records::{self as raw, Header, kind};
 
 use crate::host::path_from_bytes;
-use crate::ids::Pid;
 
 pub enum Record<'a> {
     Alloc(raw::Block),
@@ -43,11 +42,6 @@ fn name(bytes: [u8; 16]) -> String {
 fn path(innermost_first: &[u8]) -> PathBuf {
     let components = innermost_first.rsplit(|byte| *byte == 0).filter(|component| !component.is_empty());
     components.fold(PathBuf::from("/"), |path, component| path.join(path_from_bytes(component)))
-}
-
-/// The process whose window has ended, if the record says so.
-pub fn ended_window(bytes: &[u8]) -> Option<Pid> {
-    read::<Header>(bytes).filter(|header| header.kind == kind::WINDOW_END).map(|header| Pid(header.pid))
 }
 
 impl<'a> Record<'a> {

@@ -1,4 +1,4 @@
-//! The `bpf` commands that aya does not offer.
+//! The `bpf` and `perf` calls that aya does not offer.
 
 use std::ffi::CStr;
 use std::io;
@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use anyhow::{Result, ensure};
 use aya_obj::Function;
 use aya_obj::generated::{
-    BPF_F_UPROBE_MULTI_RETURN, bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_type, bpf_prog_info, bpf_prog_type,
+    bpf_attach_type, bpf_attr, bpf_cmd, bpf_map_type, bpf_prog_info, bpf_prog_type, perf_event_attr,
 };
+use nix::errno::Errno;
 
 use crate::host::capabilities;
 
@@ -66,14 +67,20 @@ pub fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
     }
 }
 
-pub fn load_multi_program(function: &Function, license: &CStr, btf: BorrowedFd) -> io::Result<OwnedFd> {
+pub fn load_uprobe_program(
+    function: &Function,
+    license: &CStr,
+    btf: BorrowedFd,
+    is_multi: bool,
+) -> io::Result<OwnedFd> {
     let function_info = function.func_info.func_info_bytes();
     // SAFETY: every buffer outlives the call, and its length goes with it.
     unsafe {
         create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
             let load = &mut attributes.__bindgen_anon_3;
             load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-            load.expected_attach_type = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+            load.expected_attach_type =
+                if is_multi { bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32 } else { 0 };
             load.prog_name[..15].iter_mut().zip(function.name.bytes()).for_each(|(to, byte)| *to = byte as _);
             load.insns = function.instructions.as_ptr() as u64;
             load.insn_cnt = function.instructions.len() as u32;
@@ -90,11 +97,12 @@ pub fn link_multi(
     program: BorrowedFd,
     path: &CStr,
     offsets: &[u64],
+    cookies: &[u64],
     pid: u32,
-    at_return: bool,
 ) -> io::Result<OwnedFd> {
     assert_ne!(pid, 0, "zero would attach to every process");
-    // SAFETY: `path` and `offsets` outlive the call, and the count goes with them.
+    assert_eq!(offsets.len(), cookies.len());
+    // SAFETY: the path and the arrays outlive the call, and the count goes with them.
     unsafe {
         create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
             let link = &mut attributes.link_create;
@@ -105,8 +113,28 @@ pub fn link_multi(
             multi.offsets = offsets.as_ptr() as u64;
             multi.cnt = offsets.len() as u32;
             multi.pid = pid;
-            multi.flags = if at_return { BPF_F_UPROBE_MULTI_RETURN } else { 0 };
+            multi.cookies = cookies.as_ptr() as u64;
         })
+    }
+}
+
+pub fn link_perf(program: BorrowedFd, path: &CStr, offset: u64, thread: u32) -> io::Result<OwnedFd> {
+    const CLOSE_ON_EXEC: u64 = 1 << 3;
+    const SET_PROGRAM: libc::Ioctl = libc::_IOW::<u32>(b'$' as u32, 8);
+    assert!(thread as i32 > 0, "the others stand for this thread and for every process");
+    let source = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+    // SAFETY: the structure holds integers only, `path` outlives the call, and the call gives a new descriptor.
+    unsafe {
+        let mut attributes: perf_event_attr = std::mem::zeroed();
+        attributes.type_ = source.trim().parse().map_err(io::Error::other)?;
+        attributes.size = size_of::<perf_event_attr>() as u32;
+        attributes.__bindgen_anon_3.uprobe_path = path.as_ptr() as u64;
+        attributes.__bindgen_anon_4.probe_offset = offset;
+        let event =
+            libc::syscall(libc::SYS_perf_event_open, &raw mut attributes, thread, -1, -1, CLOSE_ON_EXEC);
+        let event = OwnedFd::from_raw_fd(Errno::result(event)? as i32);
+        Errno::result(libc::ioctl(event.as_raw_fd(), SET_PROGRAM, program.as_raw_fd()))?;
+        Ok(event)
     }
 }
 

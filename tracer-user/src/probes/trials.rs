@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::keeper::Keeper;
 use super::{Loaded, offsets, refusal, sys};
 
 #[derive(Default)]
@@ -21,10 +22,10 @@ pub fn try_ring() -> Result<()> {
 }
 
 pub fn try_probes() -> Result<Trials> {
-    let (loaded, _streams) = Loaded::load(true)?;
+    let (mut loaded, _streams) = Loaded::load(true)?;
     Ok(Trials {
         syscall_ns: loaded.prices.syscall_ns,
-        hit_ns: loaded.own_probe.is_some().then(|| loaded.prices.hit_ns(false)),
-        has_multi: loaded.uprobes.as_ref().is_some_and(|uprobes| uprobes.has_multi()),
+        hit_ns: loaded.own_probe.is_some().then(|| loaded.prices.hit_ns as u32),
+        has_multi: loaded.keeper.as_mut().map_or(Ok(false), Keeper::has_multi)?,
     })
 }

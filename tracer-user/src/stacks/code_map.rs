@@ -51,8 +51,9 @@ impl CodeMap {
         !span.is_empty() && self.0.overlaps(span)
     }
 
-    pub fn modules(&self) -> impl Iterator<Item = &Module> {
-        self.0.iter().map(|(_, placed)| &*placed.module)
+    /// Everywhere that `module` is mapped.
+    pub fn places_of(&self, module: &Arc<Module>) -> impl Iterator<Item = &Placed> {
+        self.0.iter().map(|(_, placed)| placed).filter(|placed| Arc::ptr_eq(&placed.module, module))
     }
 
     /// The first module whose file name starts with `name`.

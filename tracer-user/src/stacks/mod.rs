@@ -8,6 +8,7 @@ mod code_map;
 mod debug_file;
 mod elf;
 mod helper;
+mod jumps;
 mod module;
 mod ownership;
 mod symbols;
@@ -16,6 +17,7 @@ mod unwinder;
 
 pub use code_map::{CodeMap, Placed};
 pub use helper::serve as serve_symbols;
+pub use jumps::Callee;
 pub use module::{Function, Module};
 pub use ownership::{Language, is_in_library, is_in_runtime};
 pub use symbols::{Frame, NamedStack, Symbols};

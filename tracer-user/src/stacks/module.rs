@@ -5,12 +5,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use object::read::elf::{FileHeader, ProgramHeader, Sym};
-use object::{LittleEndian as LE, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget, elf};
+use object::{LittleEndian as LE, Object, elf};
 use tracer_ebpf::unwind::Rule;
 
 use super::call_frames::CallFrames;
@@ -22,16 +22,6 @@ use crate::ids::FileOffset;
 /// Of those that `functions` gives.
 const MAX_FUNCTIONS: usize = 4096;
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
-const STACK_SWITCHES: [&str; 8] = [
-    "swapcontext",
-    "setcontext",
-    "jump_fcontext",
-    "co_switch",
-    "coctx_swap",
-    "acosw",
-    "libucontext_swapcontext",
-    "fiber_switch",
-];
 
 pub struct Module {
     /// As the target sees it, under `root`.
@@ -44,7 +34,6 @@ pub struct Module {
     pub probed_offsets: Vec<u64>,
     bytes: Mmap,
     fingerprint: Option<(u64, u32)>,
-    uses_coroutines: OnceLock<bool>,
     segments: Vec<Segment>,
     call_frames: Option<CallFrames>,
     pub entry: u64,
@@ -60,7 +49,6 @@ struct Segment {
 pub struct Function<'a> {
     pub name: &'a str,
     pub addresses: Range<u64>,
-    pub offset: FileOffset,
     pub code: &'a [u8],
 }
 
@@ -96,12 +84,11 @@ impl Module {
             })
             .collect();
         let (call_frames, entry) = (CallFrames::locate(&elf), elf.entry());
-        let (fingerprint, uses_coroutines) = (fingerprint(&file), OnceLock::new());
+        let fingerprint = fingerprint(&file);
         Ok(Self {
             path: path.to_owned(),
             root,
             fingerprint,
-            uses_coroutines,
             file,
             original,
             probed_offsets: Vec::new(),
@@ -168,16 +155,16 @@ impl Module {
         self.exported(name).or_else(|| find(symbols(&elf, elf.elf_symbol_table()), name))
     }
 
-    /// Whether it calls or has a function that switches stacks. A C library only offers them.
-    pub fn uses_coroutines(&self) -> bool {
-        let search = |elf: Elf| {
-            let mut all =
-                symbols(&elf, elf.elf_dynamic_symbol_table()).chain(symbols(&elf, elf.elf_symbol_table()));
-            all.any(|(name, _)| STACK_SWITCHES.iter().any(|known| known.as_bytes() == name))
-        };
-        *self
-            .uses_coroutines
-            .get_or_init(|| self.exported("__libc_start_main").is_none() && self.elf().is_some_and(search))
+    /// Where the symbols with these names start, in all their versions.
+    pub fn addresses_of(&self, names: &[&str]) -> Vec<u64> {
+        let Some(elf) = self.elf() else { return Vec::new() };
+        symbols(&elf, elf.elf_dynamic_symbol_table())
+            .chain(symbols(&elf, elf.elf_symbol_table()))
+            .filter(|(name, symbol)| {
+                !symbol.is_undefined(LE) && names.iter().any(|wanted| wanted.as_bytes() == *name)
+            })
+            .map(|(_, symbol)| symbol.st_value(LE))
+            .collect()
     }
 
     /// A file that is overwritten in place is no longer what the target has loaded.
@@ -197,33 +184,10 @@ impl Module {
         from.get(..addresses.end.checked_sub(addresses.start)? as usize)
     }
 
-    /// The other functions and parts of functions that the code at `addresses` jumps to, each with whether it is a
-    /// function in its own right.
-    pub fn jump_targets(&self, addresses: &Range<u64>) -> Vec<(Range<u64>, bool)> {
-        let targets = arch::flow::exits(self.contents(addresses).unwrap_or_default(), addresses.start).jumps;
-        let mut found: Vec<(Range<u64>, bool)> = Vec::new();
-        for target in targets.into_iter().filter_map(|target| self.through_stub(target)) {
-            if found.iter().all(|(known, _)| !known.contains(&target))
-                && let Some(extent) =
-                    self.call_frames.as_ref().and_then(|frames| frames.extent(&self.bytes, target))
-                && extent.end.wrapping_sub(extent.start) <= 16 * MAX_FUNCTION_BYTES
-            {
-                let rule = self.rule(target, true);
-                found.push((extent, (rule.kind, rule.offset) == (Rule::FROM_SP, 8)));
-            }
-        }
-        found
-    }
-
-    /// Where a jump to `address` leads, if that is in this module.
-    fn through_stub(&self, address: u64) -> Option<u64> {
-        let code = self.contents(&(address..address.checked_add(16)?)).unwrap_or_default();
-        let Some(slot) = arch::flow::stub_slot(code, address) else { return Some(address) };
-        let elf = self.elf()?;
-        let (_, relocation) = elf.dynamic_relocations()?.find(|(at, _)| *at == slot)?;
-        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-        let symbol = elf.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
-        symbol.is_definition().then(|| symbol.address())
+    /// The function, or the part of one, that `.eh_frame` has at `address`.
+    pub fn extent(&self, address: u64) -> Option<Range<u64>> {
+        let extent = self.call_frames.as_ref()?.extent(&self.bytes, address)?;
+        (extent.end.wrapping_sub(extent.start) <= 16 * MAX_FUNCTION_BYTES).then_some(extent)
     }
 
     pub fn has_call_frames_at(&self, address: u64) -> bool {
@@ -248,8 +212,7 @@ impl Module {
             .filter_map(|(name, symbol)| {
                 let (name, addresses) =
                     (str::from_utf8(name).ok().filter(|name| wanted(name))?, addresses(symbol));
-                let (offset, code) = (self.file_offset(addresses.start)?, self.contents(&addresses)?);
-                Some(Function { name, addresses, offset, code })
+                Some(Function { name, code: self.contents(&addresses)?, addresses })
             })
             .take(MAX_FUNCTIONS)
             .collect()

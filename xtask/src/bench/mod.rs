@@ -1,6 +1,7 @@
 //! Benchmarks. Times drift from run to run, so each compares leakbpf with its peers within one run.
 
 mod audit;
+mod children;
 mod exact;
 mod guest;
 mod needle;
@@ -25,6 +26,10 @@ enum Part {
     Scale,
     /// The slowdown in auto mode, beside BCC memleak and heaptrack
     Overhead,
+    /// The slowdown of programs that start a process for each piece of work
+    Forks,
+    /// The delay and the threads that thousands of workers cost
+    Workers,
     /// What a system call and a fault cost the target and a bystander
     Tolls,
     /// How reliably auto mode finds one leaked block in a thousand
@@ -74,7 +79,9 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
         setup::workload(sh, "bench", &["-fno-omit-frame-pointer"])?;
         setup::workload(sh, "needle", &[])?;
         setup::workload(sh, "churn", &[])?;
-        if parts != [Part::Soak] {
+        setup::workload(sh, "bench_forks", &[])?;
+        setup::workload(sh, "job", &[])?;
+        if parts.contains(&Part::Exact) || parts.contains(&Part::Overhead) {
             peers::install(sh)?;
         }
         let variables =
@@ -107,6 +114,8 @@ pub fn run(sh: &Shell, options: &Options) -> Result<()> {
             Part::Exact => exact::run(&programs)?,
             Part::Scale => scale::run(&programs)?,
             Part::Overhead => overhead::run(&programs)?,
+            Part::Forks => children::forks(&programs)?,
+            Part::Workers => children::workers(&programs)?,
             Part::Tolls => overhead::tolls(&programs)?,
             Part::Needle => needle::run(&programs)?,
             Part::Soak => needle::soak(&programs, options.minutes)?,

@@ -15,7 +15,7 @@ const MIB: f64 = 1024.0 * 1024.0;
 /// The kernel's counters, stacks and thread caches move by about this much for no reason worth telling.
 pub const NOISE: f64 = MIB / 4.0;
 /// Less growth than this is a leak only if sites account for it, and never a plateau.
-const NOTABLE: f64 = MIB;
+pub const NOTABLE: f64 = MIB;
 const DRIFT: f64 = 0.1;
 /// Allocators keep a few megabytes by design.
 const NOTABLE_FREE: f64 = 8.0 * MIB;

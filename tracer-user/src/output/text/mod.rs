@@ -28,6 +28,21 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
         let colour = paint::of(process.verdict);
         format!("{}: {colour}{}{colour:#}. {}", title(process), verdict(process), words::explanation(process))
     };
+    let write_jobs = |is_own_cause: bool, to: &mut dyn Write| {
+        for job in report.jobs.iter().filter(|job| job.is_own_cause == is_own_cause).take(DETAILED_PROCESSES)
+        {
+            let (colour, title) = (paint::of(job.verdict), words::job_title(job, has_hosts));
+            writeln!(
+                to,
+                "{title}: {colour}{}{colour:#}. {}",
+                words::job_verdict(job),
+                printable(&job.reason)
+            )?;
+            writeln!(to, "{}\n", words::job_total(job))?;
+        }
+        io::Result::Ok(())
+    };
+    write_jobs(true, to)?;
     if report.is_audit || report.nodes.len() > 1 {
         audit::write(report, top, to)?;
         // One process speaks for all that have the same first cause.
@@ -59,6 +74,7 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
         writeln!(to, "{}", headline(process))?;
         write_process(process, top, to)?;
     }
+    write_jobs(false, to)?;
     if !others.is_empty() {
         writeln!(to, "Other processes (JSON has them all)")?;
         let lasting = others.iter().filter(|process| !process.is_passing).count();

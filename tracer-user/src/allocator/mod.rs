@@ -1,33 +1,17 @@
-//! Finds an allocator's entry points in a module.
+//! Finds an allocator in a module, and the places for its probes.
+
+mod body;
 
 use std::ops::Range;
 
-use crate::arch::flow;
+use tracer_ebpf::site::Signature::{self, *};
+use tracer_ebpf::site::Site;
+
+use crate::arch::last_branch;
 use crate::arch::prologue::{self, Needs};
 use crate::ids::FileOffset;
 use crate::stacks::{Function, Module};
-use Signature::*;
-
-/// The shapes of entry point that the probes understand, in the order in which they are attached: whatever can
-/// release a block comes before whatever only creates one, or the start of a trace would invent leaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Signature {
-    /// A `ret` instruction through which a `New` can leave.
-    NewReturn,
-    Free,
-    Realloc,
-    ReallocArray,
-    Malloc,
-    Calloc,
-    Memalign,
-    PosixMemalign,
-    Strdup,
-    Strndup,
-    /// Like `Malloc`, but an exception may pass through it, so it must not get a return probe.
-    New,
-    /// The same, with the arguments of `Calloc`.
-    NewArray,
-}
+use body::{Body, Explorer};
 
 /// A prefix is in use if `malloc` and `free` are defined with it.
 const PREFIXES: [&str; 5] = ["", "je_", "_rjem_", "tc_", "mi_"];
@@ -85,7 +69,6 @@ fn operator(name: &str) -> Option<Signature> {
 
 /// Libraries in which every function is the allocator's.
 const DEDICATED: [&str; 3] = ["libjemalloc", "libtcmalloc", "libmimalloc"];
-const MAX_PARTS: usize = 64;
 
 /// An allocator that the user has named.
 #[derive(Clone, Debug)]
@@ -96,44 +79,35 @@ pub struct Custom {
 }
 
 #[derive(Clone, Debug)]
-pub struct EntryPoint {
+pub struct ProbePoint {
     pub signature: Signature,
-    pub probe_at: FileOffset,
-    /// Its position among entry points, the most used first.
+    pub site: Site,
+    pub at: FileOffset,
+    /// The position of its function among the entry points, the most used first.
     pub rank: usize,
-    /// The kernel need not single-step the probed instruction.
-    pub is_emulated: bool,
 }
 
 #[derive(Default)]
 pub struct Allocator {
     /// In attach order, with aliases listed once.
-    pub entry_points: Vec<EntryPoint>,
+    pub points: Vec<ProbePoint>,
+    /// The entry points, and all that they can end in by jumps.
+    pub probed_code: Vec<Range<u64>>,
     /// A stack with a frame at one of these addresses of the module is inside the allocator.
     pub code: Vec<Range<u64>>,
     /// Its chunks and arenas can be read.
     pub is_glibc: bool,
-    /// It is one of those that are known to stay on their caller's stack.
-    pub is_known: bool,
-    /// It is not, and its file has code that moves to another stack.
-    pub switches_stacks: bool,
     /// The prefixes of its functions.
     pub prefixes: Vec<String>,
 }
 
-impl Signature {
-    fn needs(self) -> Needs {
-        let arguments = match self {
-            NewReturn | Free | Malloc | Strdup | New => 1,
-            Realloc | Calloc | Memalign | Strndup | NewArray => 2,
-            ReallocArray | PosixMemalign => 3,
-        };
-        Needs { arguments, ignores_null: self == Free }
-    }
-
-    pub fn has_return_probe(self) -> bool {
-        !matches!(self, NewReturn | Free | New | NewArray)
-    }
+fn needs(signature: Signature) -> Needs {
+    let arguments = match signature {
+        Return | LastBranch | ReturnOfArgument | Free | Malloc | Strdup | New => 1,
+        Realloc | Calloc | Memalign | Strndup | NewArray => 2,
+        ReallocArray | PosixMemalign => 3,
+    };
+    Needs { arguments, ignores_null: signature == Free }
 }
 
 impl Allocator {
@@ -167,55 +141,65 @@ impl Allocator {
         });
         found.dedup_by_key(|(_, function)| function.addresses.start);
 
-        let is_marked = |prefix: &&str| {
-            ["tc_", "mi_"].contains(prefix)
-                || !functions(&|name| name.strip_prefix(prefix) == Some("mallctl")).is_empty()
-        };
-        let is_musl = || module.symbol("_dlstart").or_else(|| module.symbol("__malloc_context")).is_some();
-        let is_known = is_glibc || prefixes.iter().any(is_marked) || (prefixes == [""] && is_musl());
-        let switches_stacks = !is_known
-            && (module.uses_coroutines()
-                || module.code().and_then(|code| module.contents(&code)).is_some_and(flow::switches_stacks));
-        let mut allocator = Self {
-            is_glibc,
-            is_known,
-            switches_stacks,
-            prefixes: prefixes.into_iter().map(Into::into).collect(),
-            ..Self::default()
-        };
-        let is_entry =
-            |part: &Range<u64>| found.iter().any(|(_, function)| function.addresses.start == part.start);
+        let mut allocator =
+            Self { is_glibc, prefixes: prefixes.into_iter().map(Into::into).collect(), ..Self::default() };
+        let explorer =
+            Explorer::new(module, found.iter().map(|(_, function)| function.addresses.start).collect());
         for ((rank, signature), function) in &found {
-            let parts =
-                if is_glibc { vec![function.addresses.clone()] } else { parts(module, function, is_entry) };
-            allocator.add(module, function, *rank, *signature, parts);
+            allocator.add(module, function, *rank, *signature, explorer.explore(&function.addresses));
         }
-        if DEDICATED.iter().any(|start| name.starts_with(start)) {
-            allocator.code = Vec::from_iter(module.code());
+        allocator.probed_code.sort_by_key(|part| (part.start, part.end));
+        allocator.probed_code.dedup();
+        allocator.code = match DEDICATED.iter().any(|start| name.starts_with(start)) {
+            true => Vec::from_iter(module.code()),
+            false => allocator.probed_code.clone(),
+        };
+        allocator.points.sort_by_key(|point| (point.signature, point.at, point.rank));
+        allocator.points.dedup_by_key(|point| (point.signature, point.at));
+        for ProbePoint { signature, site, at, rank } in &allocator.points {
+            log::debug!(
+                "{name} at {:#x}: {signature:?} of rank {rank}, single-stepped: {}",
+                at.0,
+                site.is_single_stepped()
+            );
         }
-        allocator.entry_points.sort_by_key(|point| (point.signature, point.probe_at));
-        allocator.entry_points.dedup_by_key(|point| (point.signature, point.probe_at));
         Some(allocator)
     }
 
-    fn add(
-        &mut self,
-        module: &Module,
-        function: &Function,
-        rank: usize,
-        signature: Signature,
-        parts: Vec<Range<u64>>,
-    ) {
-        let offset = prologue::probe_offset(function.code, signature.needs());
-        let is_emulated = prologue::starts_emulated(&function.code[offset as usize..]);
-        let probe_at = FileOffset(function.offset.0 + offset);
-        self.entry_points.push(EntryPoint { signature, probe_at, rank, is_emulated });
-        for part in parts.iter().filter(|_| matches!(signature, New | NewArray)) {
-            let returns = flow::exits(module.contents(part).unwrap_or_default(), part.start).returns;
-            let point = |probe_at| EntryPoint { signature: NewReturn, probe_at, rank, is_emulated: false };
-            self.entry_points.extend(returns.into_iter().filter_map(|at| module.file_offset(at)).map(point));
+    fn add(&mut self, module: &Module, function: &Function, rank: usize, signature: Signature, body: Body) {
+        let place = prologue::probe_place(function.code, needs(signature));
+        let entry = function.addresses.start + place.offset;
+        let part_with = |address| body.parts.iter().find(|part| part.contains(&address));
+        let plain = |address, signature, frame_bytes| {
+            let code = part_with(address).and_then(|part| module.contents(&(address..part.end)));
+            (
+                address,
+                signature,
+                Site::new(signature, frame_bytes, !prologue::starts_emulated(code.unwrap_or_default())),
+            )
+        };
+        // Not where a patcher writes, nor ahead of the entry's probe.
+        let early =
+            function.addresses.start..=entry.max(function.addresses.start + prologue::PATCHED_BYTES + 4);
+        let cheaper = |address| {
+            let part = part_with(address)?;
+            let last_branch::LastBranch { at, frame_bytes, epilogue } =
+                last_branch::find(module.contents(part)?, part.start, address, &body.joins)?;
+            let site = Site::new(Signature::LastBranch, frame_bytes, false).with(epilogue);
+            (!early.contains(&at)).then_some((at, Signature::LastBranch, site))
+        };
+        let exits = body.exits.iter().filter(|_| signature != Free).map(|&(address, exit)| {
+            (exit == Return).then(|| cheaper(address)).flatten().unwrap_or_else(|| plain(address, exit, 0))
+        });
+        for (address, signature, site) in exits.chain([plain(entry, signature, place.frame_bytes)]) {
+            self.points.extend(module.file_offset(address).map(|at| ProbePoint {
+                signature,
+                site,
+                at,
+                rank,
+            }));
         }
-        self.code.extend(parts);
+        self.probed_code.extend(body.parts);
     }
 }
 
@@ -237,21 +221,6 @@ fn classify(name: &str, prefixes: &[&str]) -> Option<(usize, Signature)> {
     })
 }
 
-/// A function, and all that it can end in by jumps, short of other entry points.
-fn parts(module: &Module, function: &Function, is_entry: impl Fn(&Range<u64>) -> bool) -> Vec<Range<u64>> {
-    let mut parts = vec![function.addresses.clone()];
-    for index in 0..MAX_PARTS {
-        let Some(targets) = parts.get(index).map(|part| module.jump_targets(part)) else { break };
-        for (target, _) in targets {
-            if !is_entry(&target) && !parts.contains(&target) {
-                parts.push(target);
-            }
-        }
-    }
-    parts
-}
-
-/// Go moves goroutine stacks, and crashes on the return address that a return probe leaves there.
 pub fn is_go(module: &Module) -> bool {
     module.has_section(".go.buildinfo") || module.has_section(".note.go.buildid")
 }

@@ -1,4 +1,4 @@
-//! Closes a probe in a way that SIGKILL cannot spoil.
+//! Closes a perf uprobe, which takes long, in a way that a SIGKILL of the keeper cannot spoil.
 //!
 //! The kernel takes a breakpoint out in the task that closes the last descriptor, and gives up if that task has a
 //! fatal signal pending. The breakpoint then stays, and slows the target. So the last descriptor is left to a child
@@ -13,7 +13,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
 const STACK_BYTES: usize = 32 << 10;
-/// It runs out only if the tracer has been killed or stopped meanwhile.
+/// It runs out only if the keeper has been killed or stopped meanwhile.
 const LONGEST_WAIT: libc::timespec = libc::timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// Its drop returns when the link is closed.
