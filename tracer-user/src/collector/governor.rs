@@ -8,7 +8,7 @@
 /// The meters miss what a trap does to the target's caches, so only this share of the budget is spent.
 pub const MARGIN: f64 = 0.75;
 /// The heap probes get this share whatever the rest costs, or a busy process would get no heap sites at all.
-const LEAST_HEAP_SHARE: f64 = 0.2;
+pub const LEAST_HEAP_SHARE: f64 = 0.2;
 const FAULT_SHARE: f64 = 0.3;
 /// Attaching and detaching take a few milliseconds, which a shorter window would not be worth.
 pub const WINDOW_NS: f64 = 16e6;

@@ -101,10 +101,10 @@ impl Collector {
             }
             let meter = self.probes.job_meter(id).unwrap_or(job.meter);
             let before = std::mem::replace(&mut job.meter, meter);
-            job.budget.cost_ns += (meter.syscalls - before.syscalls) as f64 * prices.syscall_ns
+            let toll = (meter.syscalls - before.syscalls) as f64 * prices.syscall_ns
                 + (meter.faults - before.faults) as f64 * prices.fault_ns;
             let loads: Vec<f64> = members.iter().map(|budget| budget.load).collect();
-            let shares = job.budget.divide(elapsed, &loads, meter.births - before.births);
+            let shares = job.budget.divide(elapsed, &loads, meter.births - before.births, toll);
             members.into_iter().zip(shares).for_each(|(budget, share)| budget.governor.share = share);
             self.set_quota(id);
         }

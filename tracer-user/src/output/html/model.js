@@ -15,9 +15,12 @@ import { byId, html, input, select } from "./dom.js";
  *   noSites: string, hasLetGo: boolean, shares: Share[], peakShares: Share[],
  * }} Process
  * @typedef {{
+ *   title: string, verdict: string, verdictName: string, rate: number, reason: string, total: string, isOwnCause: boolean,
+ * }} Job
+ * @typedef {{
  *   quality: string, isIncomplete: boolean, summary: string, categories: string[], weight: number?, split: number?,
  *   processes: Process[], causes: Cause[], troubles: [string, string][], frames: Frame[], parents: number[],
- *   frameOf: number[],
+ *   frameOf: number[], jobs: Job[],
  * }} Report
  */
 
