@@ -17,6 +17,26 @@ fn every_way_of_becoming_resident_is_charged_to_its_site() {
     assert_near("shared memory", process.growth["shmem_bytes"] as u64, 4 * MIB, 256 * KIB);
 }
 
+fn check_refaults(variant: &str, functions: usize) {
+    let report = trace(Workload::Refaults.command().arg(variant), &["--mode", "exact"]);
+    let process = report.process();
+    assert_eq!(report.expected.len(), functions);
+    // The kernel's counters lag by some pages on each CPU.
+    for (function, &bytes) in &report.expected {
+        assert_near(function, process.resident(function), bytes, MIB / 2);
+    }
+}
+
+#[test]
+fn a_fault_on_a_resident_page_is_no_first_touch_and_one_on_a_page_that_left_is() {
+    check_refaults("scanned", 5);
+}
+
+#[test]
+fn a_fault_on_a_resident_page_that_no_scan_has_reached_is_no_first_touch() {
+    check_refaults("unscanned", 3);
+}
+
 #[test]
 fn what_was_held_before_the_trace_is_told_by_category() {
     let target = Target::start(Workload::CorpusHeap.command().arg("full_cache"));

@@ -44,6 +44,7 @@ workloads! {
     Vectors: "rustc" "vectors.rs" "-O -g --edition 2024 -D warnings",
     Waits32: "gcc" "waits_32.c" "-m32 -static -nostdlib -fno-pie -fno-stack-protector",
     Residency: "gcc" "residency.c" "",
+    Refaults: "gcc" "refaults.c" "",
     CorpusHeap: "gcc" "corpus_heap.c" "",
     CorpusMappings: "gcc" "corpus_mappings.c" "",
     Needle: "gcc" "needle.c" "",

@@ -104,7 +104,9 @@ impl Collector {
     pub(super) fn begin_round(&mut self, drain: &mut Drain, is_last: bool) -> Round {
         let (began, began_ns) = (load::thread_time(), monotonic_ns());
         let (mut censuses, gone) = self.take_censuses(drain, is_last);
+        let lasted_ms = (monotonic_ns() - began_ns).div_ceil(1_000_000);
         for (id, _, census) in &mut censuses {
+            census.lasted_ms = lasted_ms;
             let Some(Tracked { code, languages, .. }) = self.processes.get_mut(id) else { continue };
             census.context.runtime = census.context.runtime.take().or(code.has_go.then(|| "Go".into()));
             languages.catch_up(code, &mut self.probes);

@@ -103,7 +103,10 @@ pub fn translate(
             MADV_DONTNEED_LOCKED => apply(Change::Discarded { span: argument_span }),
             advice => match advice as i32 {
                 libc::MADV_DONTNEED | libc::MADV_REMOVE => apply(Change::Discarded { span: argument_span }),
-                libc::MADV_FREE => tracked.census.frees_lazily = true,
+                libc::MADV_FREE => {
+                    tracked.census.frees_lazily = true;
+                    apply(Change::LazilyFreed { span: argument_span });
+                }
                 _ => {}
             },
         },
@@ -144,6 +147,7 @@ fn backing(flags: i32, file: Option<&NamedFile>) -> Backing {
         (true, false, _) => Backing::Anonymous,
         (true, true, _) => Backing::Shared { inode: 0 },
         (false, true, Some(file)) if file.is_in_memory => Backing::Shared { inode: file.inode },
-        _ => Backing::File,
+        (false, true, _) => Backing::SharedFile,
+        (false, false, _) => Backing::File,
     }
 }

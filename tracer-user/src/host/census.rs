@@ -36,6 +36,8 @@ pub struct CensusTaker {
     pub allocator_inode: Option<u64>,
     /// Only then is the costly count of such pages worth reading.
     pub frees_lazily: bool,
+    /// How many such pages the whole machine had dropped when the process was first seen to have some.
+    lazily_dropped: Option<u64>,
     main_arena: Option<MainArena>,
     next_walk: Option<Instant>,
     /// Whether each shared file lives in memory, by inode.
@@ -86,6 +88,7 @@ impl CensusTaker {
         let arenas = is_due.then(|| self.walk_arenas(memory, &mappings, has_swap)).flatten();
         let regions = self.classify(process, memory, &mappings);
         let files = self.files.measure(process, root);
+        let keeps_lazily_freed = self.frees_lazily && self.has_dropped_none();
         let scans = self.plan_scan(&mappings, stale).iter().map(|span| memory.scan(span)).collect();
         let counters = self.counters(process, self.frees_lazily)?;
         self.has_begun = true;
@@ -109,7 +112,15 @@ impl CensusTaker {
             start_ticks: self.start_ticks,
             ..Context::default()
         };
-        Some(Census { counters, mappings: regions, scans, arenas, files, context, ..Census::default() })
+        Some(Census { counters, keeps_lazily_freed, mappings: regions, scans, arenas, files, context, ..Census::default() })
+    }
+
+    /// Pages that were dropped before the first reading show in the scan that follows it.
+    fn has_dropped_none(&mut self) -> bool {
+        let dropped = Fields::read("/proc/vmstat").ok().and_then(|fields| fields.number("pglazyfreed"));
+        let is_same = dropped.is_some() && dropped == self.lazily_dropped;
+        self.lazily_dropped = self.lazily_dropped.or(dropped);
+        is_same
     }
 
     fn counters(&self, process: Process, with_lazily_freed: bool) -> Option<Counters> {
@@ -177,7 +188,7 @@ impl CensusTaker {
             .in_memory
             .entry(inode)
             .or_insert_with(|| memory_files::is_in_memory(&process.mapping_link(span)));
-        if *is_in_memory { Backing::Shared { inode } } else { Backing::File }
+        if *is_in_memory { Backing::Shared { inode } } else { Backing::SharedFile }
     }
 
     fn plan_scan(&mut self, mappings: &[Mapping], stale: &[Span]) -> RangeSet<Address> {

@@ -117,7 +117,13 @@ impl Pages for Memory {
 
 fn page_flags(entry: u64) -> u8 {
     if entry & PRESENT == 0 {
-        return if entry & (SWAPPED | FILE | GUARD) == SWAPPED { page::SWAPPED } else { 0 };
+        const MIGRATING_FILE: u64 = SWAPPED | FILE;
+        return match entry & (SWAPPED | FILE | GUARD) {
+            SWAPPED => page::SWAPPED,
+            // A page on its way to another NUMA node shows as swapped, which a file's page otherwise never does.
+            MIGRATING_FILE => page::RESIDENT | page::FILE,
+            _ => 0,
+        };
     }
     if entry & EXCLUSIVE == 0 && zero_frames().iter().any(|frames| frames.contains(&(entry & FRAME_NUMBER))) {
         return 0;

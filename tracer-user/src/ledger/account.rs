@@ -115,10 +115,10 @@ impl Books {
         self.now = counters;
     }
 
-    /// The probes read these at an exit, and cannot count hugetlb pages.
-    pub fn set_last_counters(&mut self, counters: Counters) {
+    /// Completes the counters that the probes read at an exit, as they cannot count hugetlb pages.
+    pub fn with_hugetlb(&self, counters: Counters) -> Counters {
         let hugetlb = self.now.hugetlb;
-        self.set_counters(Counters { anonymous: counters.anonymous + hugetlb, hugetlb, ..counters });
+        Counters { anonymous: counters.anonymous + hugetlb, hugetlb, ..counters }
     }
 
     pub fn has_begun(&self) -> bool {

@@ -22,8 +22,10 @@ pub enum Start {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backing {
     Anonymous,
-    /// Page cache, until a private mapping is written.
+    /// Page cache, until it is written.
     File,
+    /// Page cache, which a write does not copy.
+    SharedFile,
     /// tmpfs, System V or shared anonymous memory. The inode is zero where it is not known.
     Shared {
         inode: u64,
@@ -126,6 +128,10 @@ pub enum Change {
     Discarded {
         span: Span,
     },
+    /// `MADV_FREE`: the kernel may drop the pages until they are written again.
+    LazilyFreed {
+        span: Span,
+    },
 
     ThreadNamed {
         tid: Tid,
@@ -149,7 +155,11 @@ pub type PageSet = std::sync::Arc<rustc_hash::FxHashSet<Address>>;
 /// A reading of a process from outside.
 #[derive(Debug, Default)]
 pub struct Census {
+    /// From the time that it is told with, to the end of its scans. They can have seen what happened meanwhile.
+    pub lasted_ms: u64,
     pub counters: Counters,
+    /// The kernel is known to have dropped none of the pages that the process has freed lazily.
+    pub keeps_lazily_freed: bool,
     /// What is mapped. It fills the gaps in what the ledger knows.
     pub mappings: Vec<(Span, Backing, Mapper)>,
     /// Where a runtime keeps its objects, whoever mapped it.

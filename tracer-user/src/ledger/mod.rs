@@ -20,6 +20,7 @@ mod change;
 mod estimator;
 mod faults;
 mod filter;
+mod lazily_freed;
 mod origins;
 mod pages;
 mod process;
@@ -32,6 +33,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod unscanned;
 
 use std::collections::BTreeMap;
 

@@ -42,6 +42,11 @@ impl Page {
     pub fn is_private_resident(self) -> bool {
         self.flags & (RESIDENT | FILE) == RESIDENT
     }
+
+    /// Which of the kernel's totals has it: 0 for private memory with its swap, 1 for files and shared memory.
+    pub fn counter(self) -> usize {
+        usize::from(self.has(FILE))
+    }
 }
 
 struct Chunk {
@@ -222,6 +227,26 @@ impl Pages {
         self.known.insert(span);
     }
 
+    pub fn is_known(&self, address: Address) -> bool {
+        self.known.contains(&address)
+    }
+
+    /// How many pages are in use, by `Page::counter`.
+    pub fn counts(&self) -> [u64; 2] {
+        let count = |mask: u8| {
+            let in_chunk =
+                |chunk: &Chunk| chunk.flags.iter().map(|flags| u16::from(flags & mask != 0)).sum::<u16>();
+            self.chunks.values().map(|chunk| u64::from(in_chunk(chunk))).sum::<u64>()
+        };
+        let of_files = count(FILE);
+        [count(RESIDENT | SWAPPED) - of_files, of_files]
+    }
+
+    /// Has the next census scan the pages in use within `span`.
+    pub fn mark_stale(&mut self, span: &Span) {
+        self.chunks.range_mut(chunk_start(span.start)..span.end).for_each(|(_, chunk)| chunk.is_stale = true);
+    }
+
     /// The pages in use within `span`.
     pub fn within(&self, span: Span) -> impl Iterator<Item = (Address, Page)> {
         self.chunks.range(chunk_start(span.start)..span.end).flat_map(move |(&start, chunk)| {
@@ -262,8 +287,9 @@ impl Pages {
         usage
     }
 
-    /// Takes a scan as the truth, and tells `older` of each page that turns out to be from before the trace.
-    pub fn absorb(&mut self, scan: &Scan, mut older: impl FnMut(Address, Page)) {
+    /// Takes a scan as the truth, and tells `unforeseen` of each page that it finds where no scan has been. Such a page
+    /// is from before the trace, unless some site has touched its neighbourhood.
+    pub fn absorb(&mut self, scan: &Scan, mut unforeseen: impl FnMut(Address, Page)) {
         let span = scan.start.span(scan.pages.len() as u64 * PAGE_SIZE);
         let unknown: Vec<Span> = self.known.gaps(&span).collect();
         for start in (chunk_start(span.start).0..span.end.0).step_by(CHUNK_BYTES as usize).map(Address) {
@@ -279,20 +305,16 @@ impl Pages {
             let mut copiers = chunk.copiers(&indexes, found).into_iter();
             for (index, &flags) in indexes.clone().zip(found) {
                 let (address, before) = (start + index as u64 * PAGE_SIZE, chunk.get(index));
+                let is_unforeseen =
+                    before.flags == 0 && flags != 0 && unknown.iter().any(|span| span.contains(&address));
+                let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index)).map(|heir| heir.0);
                 let page = match (before.flags, flags) {
                     (_, 0) => Page::default(),
-                    (0, _) if unknown.iter().any(|span| span.contains(&address)) => {
-                        older(address, Page { flags, origin: None });
-                        Page { flags, origin: None }
-                    }
+                    _ if is_unforeseen && before.origin.or(heir).is_none() => Page { flags, origin: None },
                     (0, _) => {
-                        let heir = chunk.heir.as_ref().filter(|(_, range)| range.contains(&index));
                         chunk.has_orphans |= heir.is_none();
                         let guessed = if before.origin.is_none() { GUESSED } else { 0 };
-                        Page {
-                            flags: flags | NEW | guessed,
-                            origin: before.origin.or(heir.map(|heir| heir.0)),
-                        }
+                        Page { flags: flags | NEW | guessed, origin: before.origin.or(heir) }
                     }
                     // Where faults are sampled, the pages beside one that was copied have been copied too.
                     (_, RESIDENT) if before.has(COPY_ON_WRITE | UNSHARED) && copiers.len() > 0 => {
@@ -304,6 +326,9 @@ impl Pages {
                     _ => Page { flags: flags | before.flags & (NEW | COPIED), ..before },
                 };
                 chunk.set(index, page);
+                if is_unforeseen {
+                    unforeseen(address, page);
+                }
             }
             chunk.samples.neighbourhoods(indexes).into_iter().for_each(|pages| chunk.share_guesses(pages));
         }
@@ -312,9 +337,18 @@ impl Pages {
         }
     }
 
+    /// A page just outside is included if it has never been scanned, as it tells what kind of memory the faults were in.
     pub fn stale_spans(&self) -> Vec<Span> {
+        let widen = |Span { start, end }| {
+            let below = Address(start - Address(PAGE_SIZE));
+            (if self.is_known(below) { start } else { below })..(if self.is_known(end) {
+                end
+            } else {
+                end + PAGE_SIZE
+            })
+        };
         let stale = self.chunks.iter().filter(|(_, chunk)| chunk.is_stale);
-        stale.map(|(start, _)| start.span(CHUNK_BYTES)).collect::<RangeSet<_>>().into_iter().collect()
+        stale.map(|(start, _)| widen(start.span(CHUNK_BYTES))).collect::<RangeSet<_>>().into_iter().collect()
     }
 
     /// What a forked child starts with: its parent's private pages, shared until written.

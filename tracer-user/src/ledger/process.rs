@@ -7,6 +7,7 @@ use super::account::Books;
 use super::block_survey::BlockSurvey;
 use super::blocks::{Block, Blocks};
 use super::faults::Faults;
+use super::lazily_freed::LazilyFreed;
 use super::origins::Origins;
 use super::page::{COPY_ON_WRITE, FILE, RESIDENT, SWAPPED};
 use super::pages::{COPIED, GUESSED, NEW, Page, Pages, UNSHARED};
@@ -15,6 +16,7 @@ use super::regions::{Owner, Region, Regions};
 use super::sampling::Sampling;
 use super::survey::Survey;
 use super::threads::Threads;
+use super::unscanned::Unscanned;
 use super::{
     Arena, Backing, By, Census, Change, Context, Cost, Counters, Ending, Filter, HeapProbes, Mapper,
     MemoryFile, PageSet, ProcessSnapshot, Time, Toucher,
@@ -32,6 +34,10 @@ pub struct Process {
     pub blocks: Blocks,
     recently_freed: RecentlyFreed,
     pub pages: Pages,
+    lazily_freed: LazilyFreed,
+    unscanned: Unscanned,
+    /// When the last census ended.
+    scanned_until: Time,
     /// Present under a budget.
     pub sampling: Option<Sampling>,
     pub cost: Cost,
@@ -74,6 +80,9 @@ impl Process {
             blocks: Blocks::new(),
             recently_freed: RecentlyFreed::default(),
             pages,
+            lazily_freed: LazilyFreed::default(),
+            unscanned: Unscanned::default(),
+            scanned_until: started,
             sampling: None,
             cost: Cost::default(),
             filter: Filter::default(),
@@ -93,7 +102,8 @@ impl Process {
     pub fn fork(&self, id: ProcessId, time: Time, name: String) -> Self {
         let (regions, pages) = (self.regions.inherited(), self.pages.inherited());
         let books = self.books.inherited(&regions, &pages);
-        Self { regions, pages, books, context: self.context.clone(), ..Self::new(id, time, name, false) }
+        let (unscanned, context) = (self.unscanned.inherited(), self.context.clone());
+        Self { regions, pages, books, unscanned, context, ..Self::new(id, time, name, false) }
     }
 
     pub fn apply(&mut self, time: Time, change: Change) {
@@ -138,15 +148,19 @@ impl Process {
             }
             Change::Faulted { address, is_write, was_mapped, toucher, weight } => {
                 self.faults.count(toucher, weight);
-                self.fault(address, is_write, was_mapped, toucher, weight);
+                self.fault(time, address, is_write, was_mapped, toucher, weight);
             }
             Change::Requested { span, by } => {
                 let origin = self.origins.id(self.threads.booked(by));
                 self.pages.populate(&span, origin);
                 self.touched_bytes += length(&span);
             }
-            Change::Discarded { span } if span.is_empty() => {}
-            Change::Discarded { span } => drop(self.pages.take(&span)),
+            Change::Discarded { span } | Change::LazilyFreed { span } if span.is_empty() => {}
+            Change::Discarded { span } => drop(self.take_pages(&span)),
+            Change::LazilyFreed { span } => {
+                self.pages.mark_stale(&span);
+                self.lazily_freed.add(span);
+            }
             Change::ThreadNamed { tid, name } => {
                 if tid.0 == self.id.pid.0 {
                     self.name.clone_from(&name);
@@ -223,12 +237,18 @@ impl Process {
         }
     }
 
+    fn take_pages(&mut self, span: &Span) -> Vec<(Address, Page)> {
+        self.lazily_freed.forget(span);
+        self.unscanned.forget(span);
+        self.pages.take(span)
+    }
+
     fn set_aside(&mut self, span: &Span) -> SetAside {
         let (regions, pages) = if span.is_empty() {
             Default::default()
         } else {
             self.sampling.iter_mut().for_each(|sampling| sampling.unmap_blocks(span, &mut self.blocks));
-            (self.regions.take(span), self.pages.take(span))
+            (self.regions.take(span), self.take_pages(span))
         };
         SetAside { span: span.clone(), regions, pages }
     }
@@ -266,9 +286,19 @@ impl Process {
         }
     }
 
-    fn fault(&mut self, address: Address, is_write: bool, was_mapped: bool, toucher: Toucher, weight: u64) {
+    fn fault(
+        &mut self,
+        time: Time,
+        address: Address,
+        is_write: bool,
+        was_mapped: bool,
+        toucher: Toucher,
+        weight: u64,
+    ) {
         let (span, region) = self.regions.at(address);
         let before = self.pages.get(address);
+        let is_late = before.has(GUESSED) && time <= self.scanned_until;
+        let may_have_left = is_write && self.lazily_freed.reuse(address, before);
         let flags = match region.backing {
             _ if before.has(SWAPPED) => {
                 return self
@@ -276,14 +306,22 @@ impl Process {
                     .set(address, Page { flags: before.flags ^ (SWAPPED | RESIDENT), ..before });
             }
             _ if is_write && was_mapped && before.has(COPY_ON_WRITE | UNSHARED) => RESIDENT | COPIED,
+            Backing::Anonymous if may_have_left => RESIDENT | NEW,
+            Backing::File if is_write && before.has(FILE) => RESIDENT | NEW,
+            // NUMA balancing and `PROT_NONE` make a page that is there look absent. And if it has been to swap or
+            // out of the page cache since the last scan, it is still the same memory.
+            _ if before.has(RESIDENT) && !is_late => return,
             // Only the protection was in the way.
             _ if was_mapped && (before.is_private_resident() || !is_write) => return,
             // Reading untouched memory maps the kernel's page of zeros, which costs nothing.
             Backing::Anonymous if !is_write => return,
             Backing::Anonymous => RESIDENT | NEW,
             Backing::File if is_write => RESIDENT | NEW,
-            Backing::File | Backing::Shared { .. } => RESIDENT | NEW | FILE,
+            Backing::File | Backing::SharedFile | Backing::Shared { .. } => RESIDENT | NEW | FILE,
         };
+        if before.flags == 0 && !self.pages.is_known(address) {
+            self.unscanned.touch(address, was_mapped);
+        }
         // In a heap whose blocks are sampled, a page goes to the call that extended the heap over it. The
         // allocator writes the header after a new block, so that call takes the fault on the block's last page.
         let is_sampled_heap = region.owner == Owner::Allocator && flags & NEW != 0 && self.samples_heap();
@@ -304,7 +342,7 @@ impl Process {
         self.pages.set(address, Page { flags, origin });
         if !(is_sampled_heap && matches!(toucher, Toucher::Program(_))) {
             self.pages.bequeath(&neighbourhood, origin);
-            self.pages.mark_sampled(address, &neighbourhood, weight, before.has(GUESSED));
+            self.pages.mark_sampled(address, &neighbourhood, weight, is_late);
         }
     }
 
@@ -332,9 +370,22 @@ impl Process {
             self.regions.fill(&span, Region { owner, backing });
         }
         census.pools.iter().for_each(|pool| self.regions.make_pool(pool));
-        for scan in &census.scans {
-            self.pages.absorb(scan, |address, page| self.books.add_older(&self.regions.at(address).1, page));
+        for (address, before) in self.lazily_freed.take_reused() {
+            if census.keeps_lazily_freed && !self.pages.get(address).has(COPIED) {
+                self.pages.set(address, before);
+            }
         }
+        for scan in &census.scans {
+            self.pages.absorb(scan, |address, page| {
+                if page.has(NEW) {
+                    return self.unscanned.touch(address, false);
+                }
+                self.unscanned.found(page);
+                self.books.add_older(&self.regions.at(address).1, page);
+            });
+        }
+        self.scanned_until = Time(time.0 + census.lasted_ms);
+        self.settle_unscanned(&census.counters);
         self.books.set_counters(census.counters);
         if let (Some(sampling), Some(arenas)) =
             (self.sampling.as_mut().filter(|sampling| sampling.unseen_until.is_some()), &census.arenas)
@@ -346,6 +397,13 @@ impl Process {
         self.files = census.files;
         self.reachable_pages = census.reachable_pages;
         self.context = census.context;
+    }
+
+    fn settle_unscanned(&mut self, counters: &Counters) {
+        for (address, page) in self.unscanned.settle(counters, &self.pages, &self.regions) {
+            self.pages.set(address, page);
+            self.books.add_older(&self.regions.at(address).1, page);
+        }
     }
 
     pub fn is_surging(&self) -> bool {
@@ -402,7 +460,9 @@ impl Process {
 
     pub fn end(mut self, time: Time, ending: Ending, counters: Option<Counters>) -> ProcessSnapshot {
         if let Some(counters) = counters {
-            self.books.set_last_counters(counters);
+            let counters = self.books.with_hugetlb(counters);
+            self.settle_unscanned(&counters);
+            self.books.set_counters(counters);
         }
         ProcessSnapshot { ended: Some(ending), ..self.snapshot(time, true) }
     }

@@ -103,7 +103,8 @@ impl Held {
     fn add_page(&mut self, page: Page, region: Region) {
         self.resident += if page.has(RESIDENT) { PAGE_SIZE } else { 0 };
         self.swapped += if page.has(SWAPPED) { PAGE_SIZE } else { 0 };
-        self.page_cache += if page.has(FILE) && region.backing == Backing::File { PAGE_SIZE } else { 0 };
+        let is_of_file = matches!(region.backing, Backing::File | Backing::SharedFile);
+        self.page_cache += if page.has(FILE) && is_of_file { PAGE_SIZE } else { 0 };
     }
 }
 
