@@ -56,7 +56,7 @@ pub fn translate(
     let (result, succeeded, tid) = (Address(call.result), call.result as i64 >= 0, by.tid);
     let argument_span = Address(first).pages(second);
 
-    // glibc reserves an arena's mapping without access, so any other that it makes is for a single block.
+    // glibc reserves a thread's heap without access. Its other mappings are for single blocks, or for the main arena.
     let is_for_block = mapper == Mapper::Allocator && tracked.code.glibc_inode().is_some();
     let block_by = (call.header.flags & flag::IN_ALLOCATOR == 0).then_some(by);
 
@@ -68,7 +68,11 @@ pub fn translate(
                 tracked.code.add(modules, span.clone(), FileOffset(call.extra), file);
             }
             apply(Change::Mapped { span: span.clone(), backing: backing(flags, file.as_ref()), mapper });
-            if is_for_block && protection != libc::PROT_NONE && flags & libc::MAP_FIXED == 0 {
+            if is_for_block
+                && protection != libc::PROT_NONE
+                && flags & libc::MAP_FIXED == 0
+                && !tracked.census.claim_for_arena(|| tracked.code.process(), result)
+            {
                 apply(Change::BlockMapped { span: span.clone(), by: block_by });
             }
             if flags & (libc::MAP_POPULATE | libc::MAP_LOCKED) != 0 && protection != libc::PROT_NONE {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rangemap::RangeSet;
 
 use super::cgroup::Membership;
-use super::glibc::{self, MainArena, PageReader};
+use super::glibc::{self, MainArena, PageReader, Pieces, Scattered, Walk};
 use super::labels::{self, Labels};
 use super::memory::Memory;
 use super::memory_files::{self, MemoryFiles};
@@ -39,6 +39,9 @@ pub struct CensusTaker {
     /// How many such pages the whole machine had dropped when the process was first seen to have some.
     lazily_dropped: Option<u64>,
     main_arena: Option<MainArena>,
+    pieces: Pieces,
+    /// The last walk found all of the main arena under the program break.
+    is_contiguous: bool,
     next_walk: Option<Instant>,
     /// Whether each shared file lives in memory, by inode.
     in_memory: HashMap<u64, bool>,
@@ -55,6 +58,8 @@ impl CensusTaker {
     pub fn forked(&self) -> Self {
         Self {
             main_arena: self.main_arena,
+            pieces: self.pieces.clone(),
+            is_contiguous: self.is_contiguous,
             frees_lazily: self.frees_lazily,
             has_begun: true,
             labels: self.labels.clone(),
@@ -64,6 +69,19 @@ impl CensusTaker {
 
     fn is_glibc(&self) -> bool {
         self.main_arena.is_some()
+    }
+
+    /// Takes note of a mapping of glibc's, and tells whether it is for the main arena. The call for a single block is
+    /// the same, and only the header differs. If that is not written yet, a census will tell.
+    pub fn claim_for_arena(&mut self, process: impl FnOnce() -> Option<Process>, start: Address) -> bool {
+        if self.is_contiguous {
+            return false;
+        }
+        self.memory = self.memory.take().or_else(|| Memory::open(process()?).ok());
+        let is_piece = |memory| glibc::starts_piece(&mut PageReader::new(memory, true), start);
+        let is_piece = self.memory.as_ref().is_some_and(is_piece);
+        self.pieces.expected.extend(is_piece.then_some(start));
+        is_piece
     }
 
     /// `stale` is where the process has been active. `is_last` has the arenas read whatever it costs.
@@ -86,7 +104,7 @@ impl CensusTaker {
         let has_swap = self.counters(process, false)?.swap > 0;
         let is_due = is_last || self.next_walk.is_none_or(|time| time <= Instant::now());
         let arenas = is_due.then(|| self.walk_arenas(memory, &mappings, has_swap)).flatten();
-        let regions = self.classify(process, memory, &mappings);
+        let regions = self.classify(process, memory, &mappings, arenas.as_deref().unwrap_or_default());
         let files = self.files.measure(process, root);
         let keeps_lazily_freed = self.frees_lazily && self.has_dropped_none();
         let scans = self.plan_scan(&mappings, stale).iter().map(|span| memory.scan(span)).collect();
@@ -112,7 +130,16 @@ impl CensusTaker {
             start_ticks: self.start_ticks,
             ..Context::default()
         };
-        Some(Census { counters, keeps_lazily_freed, mappings: regions, scans, arenas, files, context, ..Census::default() })
+        Some(Census {
+            counters,
+            keeps_lazily_freed,
+            mappings: regions,
+            scans,
+            arenas,
+            files,
+            context,
+            ..Census::default()
+        })
     }
 
     /// Pages that were dropped before the first reading show in the scan that follows it.
@@ -141,12 +168,36 @@ impl CensusTaker {
             self.main_arena =
                 data.find_map(|mapping| MainArena::find(&mut PageReader::new(memory, true), &mapping.span));
         }
-        let walk = self
-            .main_arena
-            .and_then(|arena| arena.walk(&mut PageReader::new(memory, has_swap), began + LONGEST_WALK));
+        let walk = self.main_arena.and_then(|arena| self.walk_from(arena, memory, mappings, has_swap));
         self.next_walk = Some(began + began.elapsed() * REST);
         // A part of the free memory does as a starting point. Later it would look as if the rest had come into use.
         walk.filter(|walk| walk.is_whole || is_first).map(|walk| walk.arenas)
+    }
+
+    fn walk_from(
+        &mut self,
+        main: MainArena,
+        memory: &Memory,
+        mappings: &[Mapping],
+        has_swap: bool,
+    ) -> Option<Walk> {
+        let reserved = mappings.iter().filter(|found| !found.is_accessible).map(|found| found.span.clone());
+        let mut words = PageReader::new(memory, has_swap);
+        let mut walk = main.walk(&mut words, &reserved.collect(), Instant::now() + LONGEST_WALK)?;
+        let scattered = main.scattered(&mut words);
+        self.is_contiguous = scattered.is_none();
+        if let Some(arena) = scattered {
+            let heaps = heaps_of(&walk.arenas);
+            let is_candidate =
+                |found: &&Mapping| glibc::is_plain(found) && heaps.gaps(&found.span).next().is_some();
+            let candidates: Vec<&Mapping> = mappings.iter().filter(is_candidate).collect();
+            let under_break = mappings.iter().filter(|found| found.is_labelled("[heap]"));
+            let bytes = arena.bytes.saturating_sub(under_break.map(|found| length(&found.span)).sum());
+            let (mut words, deadline) = (PageReader::new(memory, true), Instant::now() + LONGEST_WALK);
+            self.pieces.search(&mut words, Scattered { bytes, ..arena }, &candidates, deadline);
+            walk.arenas.first_mut()?.heaps.extend(self.pieces.found.iter().cloned());
+        }
+        Some(walk)
     }
 
     fn classify(
@@ -154,7 +205,9 @@ impl CensusTaker {
         process: Process,
         memory: &Memory,
         mappings: &[Mapping],
+        arenas: &[Arena],
     ) -> Vec<(Span, Backing, Mapper)> {
+        let heaps = heaps_of(arenas);
         let code: HashSet<u64> =
             mappings.iter().filter(|found| found.is_executable).map(|found| found.inode).collect();
         let mut regions = Vec::with_capacity(mappings.len());
@@ -165,10 +218,11 @@ impl CensusTaker {
                 Backing::File if code.contains(&mapping.inode) => Mapper::Image,
                 _ => Mapper::Older,
             };
-            let is_plain = mapping.is_labelled("") || mapping.is_labelled("[anon: glibc: malloc]");
-            if !self.has_begun && self.is_glibc() && mapping.is_writable && is_plain {
-                let blocks = glibc::mapped_blocks(&mut PageReader::new(memory, true), &mapping.span);
-                regions.extend((!blocks.is_empty()).then_some((blocks, backing, Mapper::OlderBlock)));
+            if !self.has_begun && self.is_glibc() && glibc::is_plain(mapping) {
+                for rest in heaps.gaps(&mapping.span) {
+                    let blocks = glibc::mapped_blocks(&mut PageReader::new(memory, true), &rest);
+                    regions.extend((!blocks.is_empty()).then_some((blocks, backing, Mapper::OlderBlock)));
+                }
             }
             regions.push((mapping.span.clone(), backing, mapper));
         }
@@ -178,7 +232,7 @@ impl CensusTaker {
     fn backing(&mut self, process: Process, mapping: &Mapping) -> Backing {
         let Mapping { inode, ref span, .. } = *mapping;
         if !mapping.is_shared {
-            return if inode == 0 || mapping.is_labelled("/dev/zero") {
+            return if inode == 0 || mapping.is_labelled("/dev/zero") || mapping.is_anonymous_hugetlb() {
                 Backing::Anonymous
             } else {
                 Backing::File
@@ -202,6 +256,10 @@ impl CensusTaker {
         self.scan_cursor = turn.last().map_or(Address(0), |span| span.end);
         turn.into_iter().chain(first_bytes(stale.iter().cloned(), SCAN_BYTES)).collect()
     }
+}
+
+fn heaps_of(arenas: &[Arena]) -> RangeSet<Address> {
+    arenas.iter().flat_map(|arena| arena.heaps.iter().cloned()).collect()
 }
 
 fn first_bytes(spans: impl Iterator<Item = Span>, mut budget: u64) -> Vec<Span> {

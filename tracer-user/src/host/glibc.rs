@@ -4,11 +4,18 @@
 //! Only pages that malloc has itself written are read. Chunks in a thread's cache look used; there are at most a
 //! few hundred kilobytes of them for each thread.
 
+mod heaps;
+
 use std::time::Instant;
+
+use rangemap::RangeSet;
+
+pub use heaps::{Pieces, Scattered, is_plain, mapped_blocks, starts_piece};
 
 use super::memory::{Memory, PageBytes};
 use crate::ids::{Address, PAGE_SIZE, Span};
-use crate::ledger::{Arena, FreeChunk};
+use crate::ledger::{Arena, FreeChunk, page};
+use heaps::SMALLEST_HEAP;
 
 /// Each bin is a pair of links, which an empty bin points at the chunk header that would come before them.
 const BINS: u64 = 127;
@@ -20,13 +27,15 @@ const FAST_BINS: u64 = 10;
 const FAST_BINS_BEFORE_BINS: u64 = TOP_BEFORE_BINS + FAST_BINS * 8;
 /// Where the bins lie in an arena: from 2.27 on, before that, and in releases without fast bins.
 const BINS_OFFSETS: [u64; 3] = [112, 104, 24];
-/// The size and alignment of the mappings that arenas other than the main one are made of.
-const HEAP_BYTES: u64 = 64 << 20;
+/// In an arena's first word, after its lock.
+const IS_SCATTERED: u64 = 2 << 32;
+/// From the link to the next arena: the count of its bytes is the second of these, or before 2.23 both.
+const BYTES_AFTER_NEXT: [u64; 2] = [16, 24];
+const PREVIOUS_IN_USE: u64 = 1;
 const IS_MAPPED: u64 = 2;
 const SIZE_FLAGS: u64 = 7;
 
 const MAX_ARENAS: usize = 4096;
-const MAX_HEAPS: usize = 1 << 16;
 const MAX_CHUNKS: usize = 1 << 20;
 const MAX_SEARCHED_PAGES: usize = 2048;
 const ATTEMPTS: usize = 3;
@@ -34,6 +43,15 @@ const ATTEMPTS: usize = 3;
 /// Gives the word at an address, unless it cannot be read without disturbing the target.
 pub trait Words {
     fn word(&mut self, address: u64) -> Option<u64>;
+
+    /// For an address that malloc need not have written.
+    fn resident_word(&mut self, address: u64) -> Option<u64> {
+        self.word(address)
+    }
+
+    fn resident_pages(&mut self, span: &Span) -> Vec<Address> {
+        (span.start.0..span.end.0).step_by(PAGE_SIZE as usize).map(Address).collect()
+    }
 
     /// Forgets what it has read.
     fn refresh(&mut self) {}
@@ -62,6 +80,15 @@ impl Words for PageReader<'_> {
         }
         let offset = (address - self.start?.0) as usize;
         self.bytes.get(offset..offset + 8).map(bytemuck::pod_read_unaligned)
+    }
+
+    fn resident_word(&mut self, address: u64) -> Option<u64> {
+        self.memory.is_resident(Address(address)).then(|| self.word(address))?
+    }
+
+    fn resident_pages(&mut self, span: &Span) -> Vec<Address> {
+        let pages = (0..).zip(self.memory.scan(span).pages).filter(|(_, flags)| flags & page::RESIDENT != 0);
+        pages.map(|(index, _)| span.start + index * PAGE_SIZE).collect()
     }
 
     fn refresh(&mut self) {
@@ -114,15 +141,30 @@ impl MainArena {
                 return Some(arenas);
             }
             // An arena lies at the start of its first heap, which names it.
-            (words.word(next & !(HEAP_BYTES - 1))? == next).then_some(())?;
+            (words.word(next & !(SMALLEST_HEAP - 1))? == next).then_some(())?;
             arenas.push(next);
         }
         None
     }
 
-    pub fn walk(self, words: &mut impl Words, deadline: Instant) -> Option<Walk> {
+    /// `None` while all its memory is under the program break.
+    pub fn scattered(self, words: &mut impl Words) -> Option<Scattered> {
+        words.word(self.address).filter(|word| word & IS_SCATTERED != 0)?;
+        let bins = self.address + self.bins_offset;
+        let counts =
+            BYTES_AFTER_NEXT.into_iter().filter_map(|offset| words.word(bins + NEXT_AFTER_BINS + offset));
+        Some(Scattered { bytes: counts.max()?, top_link: bins - TOP_BEFORE_BINS })
+    }
+
+    /// `reserved` is what is mapped without access. The main arena comes first, and without its pieces.
+    pub fn walk(
+        self,
+        words: &mut impl Words,
+        reserved: &RangeSet<Address>,
+        deadline: Instant,
+    ) -> Option<Walk> {
         let ring = self.ring(words)?;
-        let mut walker = Walker { words, deadline, chunks_left: MAX_CHUNKS };
+        let mut walker = Walker { words, reserved, deadline, chunks_left: MAX_CHUNKS };
         let arenas = ring.into_iter().map(|address| walker.arena(address, self)).collect::<Option<_>>()?;
         Some(Walk { arenas, is_whole: walker.chunks_left > 0 })
     }
@@ -130,6 +172,7 @@ impl MainArena {
 
 struct Walker<'a, W> {
     words: &'a mut W,
+    reserved: &'a RangeSet<Address>,
     deadline: Instant,
     chunks_left: usize,
 }
@@ -151,7 +194,11 @@ impl<W: Words> Walker<'_, W> {
         // A chunk that moved between bins during the walk was seen twice.
         free.sort_by_key(|chunk| chunk.span.start);
         free.dedup_by(|later, earlier| later.span.start < earlier.span.end);
-        let heaps = if address == main.address { Vec::new() } else { self.heaps(address, top) };
+        let heaps = if address == main.address {
+            Vec::new()
+        } else {
+            heaps::of_thread_arena(self.words, address, top, self.reserved)
+        };
         Some(Arena { heaps, free })
     }
 
@@ -221,37 +268,6 @@ impl<W: Words> Walker<'_, W> {
             chunk = readings.into_iter().find_map(|next| self.chunk(next).filter(of_same_size))?;
         }
     }
-
-    /// Each heap starts with its arena's address and the previous heap's.
-    fn heaps(&mut self, arena: u64, top: u64) -> Vec<Span> {
-        let mut heaps = Vec::new();
-        let mut heap = top & !(HEAP_BYTES - 1);
-        while heap != 0 && heaps.len() < MAX_HEAPS && self.words.word(heap) == Some(arena) {
-            heaps.push(Address(heap).span(HEAP_BYTES));
-            heap = self.words.word(heap + 8).unwrap_or(0);
-        }
-        heaps
-    }
-}
-
-/// From the size word of a block with a mapping of its own. From 2.43 on that leaves out the header.
-fn mapped_size(word: u64) -> Option<u64> {
-    let size = word.checked_sub(IS_MAPPED)?;
-    [size, size.checked_add(HEADER)?].into_iter().find(|size| *size > 0 && size.is_multiple_of(PAGE_SIZE))
-}
-
-/// The part at the start of an anonymous mapping that consists of large blocks with mappings of their own. The
-/// kernel merges such neighbours into one.
-pub fn mapped_blocks(words: &mut impl Words, mapping: &Span) -> Span {
-    let mut end = mapping.start;
-    while end < mapping.end
-        && words.word(end.0) == Some(0)
-        && let Some(size) = words.word(end.0 + 8).and_then(mapped_size)
-        && size <= mapping.end - end
-    {
-        end = end + size;
-    }
-    mapping.start..end
 }
 
 #[cfg(any(test, feature = "fuzzing"))]
@@ -263,12 +279,22 @@ pub fn fuzz(memory: &mut super::Peek) {
         }
     }
     let (mut words, data) = (Forged(memory), Address(PAGE_SIZE).span(PAGE_SIZE));
-    mapped_blocks(&mut words, &(data.start..Address(HEAP_BYTES)));
+    mapped_blocks(&mut words, &(data.start..Address(SMALLEST_HEAP)));
     let main =
         MainArena::find(&mut words, &data).unwrap_or(MainArena { address: PAGE_SIZE, bins_offset: 112 });
     for address in main.ring(&mut words).unwrap_or(vec![2 * PAGE_SIZE]).into_iter().take(4) {
-        Walker { words: &mut words, deadline: Instant::now(), chunks_left: 1000 }.arena(address, main);
+        let reserved = &RangeSet::new();
+        Walker { words: &mut words, reserved, deadline: Instant::now(), chunks_left: 1000 }
+            .arena(address, main);
     }
+    let arena = main.scattered(&mut words).unwrap_or(Scattered { bytes: u64::MAX, top_link: PAGE_SIZE });
+    let mappings = super::maps::parse(b"1000-11000 rw-p 0 0:0 0");
+    Pieces::default().search(
+        &mut words,
+        arena,
+        &[&mappings[0]],
+        Instant::now() + std::time::Duration::from_secs(1),
+    );
 }
 
 #[cfg(test)]

@@ -23,6 +23,11 @@ impl Mapping {
     pub fn is_labelled(&self, label: &str) -> bool {
         self.path.as_os_str() == label
     }
+
+    /// `MAP_HUGETLB` memory, for which the kernel makes up a file.
+    pub fn is_anonymous_hugetlb(&self) -> bool {
+        self.is_labelled("/anon_hugepage")
+    }
 }
 
 pub fn parse(text: &[u8]) -> Vec<Mapping> {

@@ -212,11 +212,18 @@ impl Process {
         for start in starts {
             let (span, region) = self.regions.at(start);
             if region == Region::UNKNOWN && length(&span) > PAGE_SIZE {
-                let older = self.pages.within(span.clone()).filter(|(_, page)| !page.has(NEW));
-                self.books.move_to_heap(older.filter(|(_, page)| page.is_private_resident()).count() as u64);
-                self.regions.insert(span, Region { owner: Owner::Allocator, ..region });
+                self.make_heap(&span);
             }
         }
+    }
+
+    /// What `span` held before the trace was the heap's too, though it was not known to be.
+    fn make_heap(&mut self, span: &Span) {
+        for (part, _) in self.regions.cover(span).filter(|(_, region)| !region.is_heap()) {
+            let older = self.pages.within(part).filter(|(_, page)| !page.has(NEW));
+            self.books.move_to_heap(older.filter(|(_, page)| page.is_private_resident()).count() as u64);
+        }
+        self.regions.insert(span.clone(), Region { owner: Owner::Allocator, backing: Backing::Anonymous });
     }
 
     fn owner(&mut self, born: Time, mapper: Mapper) -> Owner {
@@ -352,8 +359,8 @@ impl Process {
 
     fn absorb(&mut self, time: Time, census: Census) {
         for heap in census.arenas.iter().flatten().flat_map(|arena| &arena.heaps) {
-            self.regions
-                .insert(heap.clone(), Region { owner: Owner::Allocator, backing: Backing::Anonymous });
+            self.make_heap(heap);
+            self.sampling.iter_mut().for_each(|sampling| sampling.forget_mappings(heap, &mut self.blocks));
         }
         if !self.books.has_begun() {
             // Whatever turns up later outside the first mappings is new, though a scan may see it before its record.

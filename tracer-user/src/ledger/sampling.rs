@@ -20,14 +20,22 @@ const NOTABLE_GROWTH: f64 = 2.0 * 1024.0 * 1024.0;
 /// A block's size word and its predecessor's.
 const BLOCK_HEADER: u64 = 16;
 
+/// A mapping that the allocator has made for one block.
+struct Mapped {
+    end: Address,
+    block: Option<Address>,
+    /// The heap probes have reported the block. Until then its address and size are those of the mapping.
+    is_reported: bool,
+}
+
 #[derive(Default)]
 pub struct Sampling {
     pub estimator: Estimator,
     pub is_open: bool,
     /// The end of the last time without heap probes. A block from before it may have been freed unseen.
     pub unseen_until: Option<Time>,
-    /// The mappings of single blocks by their start: the end, and the block.
-    mapped: BTreeMap<Address, (Address, Option<Address>)>,
+    /// By their start.
+    mapped: BTreeMap<Address, Mapped>,
     /// The lowest that the growth has been. Memory from before the trace that is freed does not offset a leak.
     lowest_growth: i64,
     /// The shares as they were when the growth last changed, and that growth. Later windows have seen only blocks that
@@ -52,7 +60,10 @@ impl Sampling {
     /// `block` is missing if the allocator's return will tell of it.
     pub fn map_block(&mut self, span: Span, block: Option<impl FnOnce(u64) -> Block>, blocks: &mut Blocks) {
         let address = span.start + BLOCK_HEADER;
-        self.mapped.insert(span.start, (span.end, block.is_some().then_some(address)));
+        self.mapped.insert(
+            span.start,
+            Mapped { end: span.end, block: block.is_some().then_some(address), is_reported: false },
+        );
         if let Some(block) = block {
             blocks.insert(address, block(span.end - address));
         }
@@ -60,22 +71,34 @@ impl Sampling {
 
     pub fn unmap_blocks(&mut self, span: &Span, blocks: &mut Blocks) {
         let unmapped = self.mapped.extract_if(span.clone(), |_, _| true);
-        unmapped.filter_map(|(_, (_, block))| block).for_each(|address| blocks.remove(address));
+        unmapped.filter_map(|(_, mapped)| mapped.block).for_each(|address| blocks.remove(address));
+    }
+
+    /// The mappings in `heap` have turned out to be an arena's. Only a block that was reported there is real.
+    pub fn forget_mappings(&mut self, heap: &Span, blocks: &mut Blocks) {
+        let guesses =
+            self.mapped.extract_if(heap.clone(), |_, _| true).filter(|(_, mapped)| !mapped.is_reported);
+        guesses.filter_map(|(_, mapped)| mapped.block).for_each(|address| blocks.remove(address));
     }
 
     /// Whether a new block has a mapping of its own, which then stands or falls with it.
     pub fn claim_mapping(&mut self, address: Address, blocks: &mut Blocks) -> bool {
-        let Some((_, (_, block))) =
-            self.mapped.range_mut(..address).next_back().filter(|(_, (end, _))| address < *end)
+        let Some((&start, mapped)) =
+            self.mapped.range_mut(..address).next_back().filter(|(_, mapped)| address < mapped.end)
         else {
             return false;
         };
-        block.replace(address).into_iter().for_each(|earlier| blocks.remove(earlier));
+        if std::mem::replace(&mut mapped.is_reported, true) && mapped.block != Some(address) {
+            // With a second block, it is an arena's.
+            self.mapped.remove(&start);
+            return false;
+        }
+        mapped.block.replace(address).into_iter().for_each(|earlier| blocks.remove(earlier));
         true
     }
 
     fn is_mapped(&self, address: Address) -> bool {
-        self.mapped.range(..address).next_back().is_some_and(|(_, (_, block))| *block == Some(address))
+        self.mapped.range(..address).next_back().is_some_and(|(_, mapped)| mapped.block == Some(address))
     }
 
     /// Whether a block is sure to be live.

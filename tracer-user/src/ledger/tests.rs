@@ -1,5 +1,6 @@
 //! The ledger against a naive model, and cases of events out of order.
 
+mod arena_mappings;
 mod refaults;
 mod sampled_faults;
 

@@ -44,8 +44,11 @@ fn image(bins_offset: u64, mixes_links: bool) -> Image {
 }
 
 fn walk(image: &mut Image) -> Option<Walk> {
-    MainArena::find(image, &Address(DATA).span(2 * PAGE_SIZE))?
-        .walk(image, Instant::now() + Duration::from_secs(60))
+    MainArena::find(image, &Address(DATA).span(2 * PAGE_SIZE))?.walk(
+        image,
+        &RangeSet::new(),
+        Instant::now() + Duration::from_secs(60),
+    )
 }
 
 fn free_sizes(walk: &Walk) -> Vec<u64> {
@@ -112,4 +115,48 @@ proptest! {
 fn blocks_with_mappings_of_their_own_are_found_with_either_size_word() {
     let mut image = Image([(HEAP + 8, 0x3002), (HEAP + 0x3008, 0x1ff2), (HEAP + 0x5008, 0x1001)].into());
     assert_eq!(mapped_blocks(&mut image, &Address(HEAP).span(0x9000)), Address(HEAP).span(0x5000));
+    image.0.insert(HEAP, 1);
+    assert_eq!(mapped_blocks(&mut image, &Address(HEAP).span(0x9000)), Address(HEAP).span(0x5000));
+}
+
+#[test]
+fn a_threads_heaps_are_found_in_each_size() {
+    const FIRST: u64 = 1 << 40;
+    for size in heaps::HEAP_SIZES {
+        let (arena, second, used) = (FIRST + 48, FIRST + size, size / 4 * 3);
+        let mut image = Image(HashMap::new());
+        let mut reserved = RangeSet::new();
+        for (heap, previous) in [(FIRST, 0), (second, FIRST)] {
+            image.0.extend([(heap, arena), (heap + 8, previous), (heap + 16, used), (heap + 24, used)]);
+            reserved.insert(Address(heap + used)..Address(heap + size));
+        }
+        let mut find = |reserved| heaps::of_thread_arena(&mut image, arena, second + used - 64, reserved);
+        assert_eq!(find(&reserved), [second, FIRST].map(|heap| Address(heap).span(size)));
+        assert_eq!(find(&RangeSet::new()), [second, FIRST].map(|heap| Address(heap).span(used)));
+    }
+}
+
+#[test]
+fn the_main_arenas_pieces_are_told_from_what_lies_between_them() {
+    let page = |index| HEAP + index * PAGE_SIZE;
+    let mut image = image(24, true);
+    image.0.retain(|address, _| *address >= DATA);
+    let main = MainArena::find(&mut image, &Address(DATA).span(2 * PAGE_SIZE)).unwrap();
+    assert!(main.scattered(&mut image).is_none());
+
+    // The newest piece, data that starts like one, two older pieces, a block's mapping, and a longer piece.
+    image.0.extend([(ARENA + 8, page(0) + 0x100), (page(0) + 8, 0x101), (page(0) + 0x108, 0x1f01)]);
+    image.0.extend([(page(2) + 8, 0x41), (page(10) + 8, 0x2002)]);
+    for (start, end) in [(page(4), page(7)), (page(7), page(10)), (page(12), page(17))] {
+        image.0.extend([(start + 8, 0x1001), (start + 0x1008, end - start - 0x1020 + 1)]);
+        image.0.extend([(end - 24, 0x10), (end - 8, 0x11)]);
+    }
+    image.0.extend([(ARENA, IS_SCATTERED), (ARENA + 24 + NEXT_AFTER_BINS + 24, 13 * PAGE_SIZE)]);
+    let mappings = crate::host::maps::parse(format!("{:x}-{:x} rw-p 0 0:0 0", page(0), page(20)).as_bytes());
+    let (mut pieces, arena) = (Pieces::default(), main.scattered(&mut image).unwrap());
+    pieces.search(&mut image, arena, &[&mappings[0]], Instant::now() - Duration::from_millis(1));
+    assert!(pieces.found.is_empty());
+    pieces.search(&mut image, arena, &[&mappings[0]], Instant::now() + Duration::from_secs(60));
+    let expected = [(0, 2), (4, 10), (12, 17)].map(|(start, end)| Address(page(start))..Address(page(end)));
+    assert_eq!(Vec::from_iter(pieces.found), expected);
 }
