@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::setup;
+use crate::{debian, setup};
 
 /// For a 9p root, a RAM disk and overlays, in an order in which they load. Some kernels have a few of them built in.
 const MODULES: [&str; 12] = [
@@ -58,7 +58,7 @@ pub fn fetch(sh: &Shell, version: Version) -> Result<Kernel> {
     if sh.read_file(&list).is_ok_and(|fetched| fetched == wanted) {
         return Ok(kernel);
     }
-    setup::debian_packages(sh, &["debian-archive-keyring", "xz-utils"])?;
+    setup::debian_packages(sh, &["xz-utils"])?;
     let work = tempfile::tempdir_in(&directory)?;
     let _inside = sh.push_dir(work.path());
     download(sh, work.path(), number, release)?;
@@ -81,48 +81,14 @@ pub fn fetch(sh: &Shell, version: Version) -> Result<Kernel> {
     Ok(kernel)
 }
 
-/// Uses package lists of its own, since the release need not be this machine's.
 fn download(sh: &Shell, work: &Path, number: &str, release: &str) -> Result<()> {
-    let listed = cmd!(sh, "apt-get indextargets --no-release-info --format $(REPO_URI)").quiet().read()?;
-    let mirror =
-        listed.lines().find(|uri| uri.ends_with("/debian/")).unwrap_or("http://deb.debian.org/debian/");
-    let source = format!(
-        "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {}",
-        mirror.trim_end_matches('/')
-    );
-    sh.write_file(
-        "sources.list",
-        format!("{source} {release} main\n{source}-security {release}-security main\n"),
-    )?;
-    sh.create_dir("lists/partial")?;
-    sh.write_file("status", "")?;
-    let paths = [
-        ("Etc::SourceList", "sources.list"),
-        ("Etc::SourceParts", "none"),
-        ("State::Lists", "lists"),
-        ("State::status", "status"),
-        ("Cache", "."),
-    ];
-    let options = paths.map(|(option, name)| format!("-oDir::{option}={}", work.join(name).display()));
-    let options =
-        &[&options[..], &["-oAPT::Sandbox::User=root".into(), "-oAcquire::Check-Valid-Until=false".into()]]
-            .concat();
-    // An old release's security archive may be gone, and its main one is enough.
-    cmd!(sh, "apt-get -qq {options...} update").quiet().ignore_status().run()?;
-
+    let archive = debian::Archive::open(sh, work, release)?;
     let pattern =
         format!(r"^linux-image-{}\.[-+.0-9]*(deb[0-9]+)?-amd64-unsigned$", number.replace('.', r"\."));
-    let found = cmd!(sh, "apt-cache {options...} search --names-only {pattern}").quiet().read()?;
+    let found = archive.search(&pattern)?;
     let numbers =
         |name: &&str| name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect::<Vec<u32>>();
     let newest = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
     let package = newest.with_context(|| format!("Debian {release} has no Linux {number}"))?;
-    eprintln!("Fetching {package}");
-    cmd!(sh, "apt-get -qq {options...} download {package}").quiet().run()?;
-    let archive = sh
-        .read_dir(".")?
-        .into_iter()
-        .find(|path| path.extension().is_some_and(|extension| extension == "deb"));
-    let archive = archive.context("apt fetched no package")?;
-    Ok(cmd!(sh, "dpkg-deb --extract {archive} unpacked").quiet().run()?)
+    archive.unpack(package, &work.join("unpacked"))
 }

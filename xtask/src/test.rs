@@ -67,6 +67,7 @@ pub struct Suites {
 
 pub fn run(sh: &Shell, options: &Options) -> Result<()> {
     runtimes::install(sh, &runtimes::USUAL)?;
+    runtimes::install_newest_glibc(sh)?;
     runtimes::build_pprof(sh)?;
     browser::install(sh)?;
     let versions = if options.full { &["--include-ignored"][..] } else { &[] };
