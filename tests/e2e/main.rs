@@ -12,6 +12,7 @@ mod doctor;
 mod errors;
 mod exact_bytes;
 mod filters;
+mod glibc;
 mod install;
 mod lifecycle;
 mod marking;

@@ -136,6 +136,33 @@ fn a_leak_of_hugetlb_pages_is_one_though_the_rss_is_flat() {
     assert!(process.rest["notes"].to_string().contains("100 MiB of its memory is hugetlb pages"));
 }
 
+#[test]
+fn arenas_on_hugetlb_pages_are_read() {
+    require_guest();
+    fs::write("/proc/sys/vm/nr_hugepages", "100").unwrap();
+    let report =
+        check_arenas(Workload::Arenas.command().env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=2"), 2 * MIB);
+    fs::write("/proc/sys/vm/nr_hugepages", "0").unwrap();
+    assert!(report.process().rest["notes"].to_string().contains("hugetlb pages"));
+}
+
+#[test]
+fn the_faults_of_numa_balancing_are_no_first_touches() {
+    require_guest();
+    let hint_faults = || {
+        let counters = fs::read_to_string("/proc/vmstat").unwrap();
+        counters.lines().find_map(|line| line.strip_prefix("numa_hint_faults ")?.parse::<u64>().ok()).unwrap()
+    };
+    let before = hint_faults();
+    fs::write("/proc/sys/kernel/numa_balancing", "1").unwrap();
+    let report = trace(Workload::Refaults.command().arg("numa"), &["--mode", "exact"]);
+    fs::write("/proc/sys/kernel/numa_balancing", "0").unwrap();
+    assert!(hint_faults() - before > 16 * MIB / PAGE, "only {} hint faults", hint_faults() - before);
+    for function in ["first_touches", "writes_again"] {
+        assert_near(function, report.process().resident(function), report.expected[function], MIB / 2);
+    }
+}
+
 /// As Apptainer mounts an image. Older kernels then show its files with other inode numbers in `maps` than in `stat`.
 #[test]
 fn a_program_on_an_overlay_of_two_file_systems_is_traced() {

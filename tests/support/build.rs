@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 /// As distributions build: optimized, and without frame pointers.
-const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -Wall -Wextra -Werror -pthread -D_GNU_SOURCE";
+pub const C_FLAGS: &str = "-O2 -g -fomit-frame-pointer -Wall -Wextra -Werror -pthread -D_GNU_SOURCE";
 
 macro_rules! workloads {
     ($($name:ident: $compiler:literal $source:literal $flags:literal,)*) => {
@@ -45,6 +45,7 @@ workloads! {
     Waits32: "gcc" "waits_32.c" "-m32 -static -nostdlib -fno-pie -fno-stack-protector",
     Residency: "gcc" "residency.c" "",
     Refaults: "gcc" "refaults.c" "",
+    Arenas: "gcc" "arenas.c" "",
     CorpusHeap: "gcc" "corpus_heap.c" "",
     CorpusMappings: "gcc" "corpus_mappings.c" "",
     Needle: "gcc" "needle.c" "",

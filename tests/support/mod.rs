@@ -3,12 +3,14 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part of this")]
 
 mod build;
+mod glibc;
 mod report;
 mod run;
 mod runtimes;
 mod scene;
 
 pub use build::{Workload, line_of, sources};
+pub use glibc::{Glibc, check_arenas};
 pub use report::{Frame, Process, Report, Site, assert_near};
 pub use run::{Target, Tracer, eventually, leakbpf, record, said, trace, trace_command};
 pub use runtimes::{java, runtime};

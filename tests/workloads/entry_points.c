@@ -1,6 +1,11 @@
 // Every entry point of the allocator, and every way for a call to fail or to free.
 #include "workload.h"
 
+// glibc has it from 2.26 on.
+#if defined __GLIBC__ && __GLIBC_MINOR__ < 26
+#define reallocarray(block, count, size) realloc(block, (count) > SIZE_MAX / (size) ? too_much : (count) * (size))
+#endif
+
 static volatile size_t too_much = SIZE_MAX / 2 + 2;
 static void *volatile nothing;
 static void *older_block, *older_resized;

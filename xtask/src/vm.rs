@@ -51,7 +51,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 }
 
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 27] = [
+const HOST_ONLY: [&str; 29] = [
     "ctrl_z",
     "marking::",
     "a_musl_command",
@@ -73,6 +73,8 @@ const HOST_ONLY: [&str; 27] = [
     "a_sampled_leak",
     "go_is_traced",
     "budget::",
+    "glibc::",
+    "residency::a_fault_on_a_resident",
     "corpus::",
     "peers::",
     "recordings::",
@@ -183,11 +185,16 @@ pub fn boot(sh: &Shell, version: Version, script: &str) -> Result<()> {
             "-m",
             "2048",
         ])
+        // Each CPU is a NUMA node.
+        .args((0..2).flat_map(|node| {
+            let memory = format!("memory-backend-ram,id=memory{node},size=1G");
+            ["-object".into(), memory, "-numa".into(), format!("node,cpus={node},memdev=memory{node}")]
+        }))
         .args(["-nic", "none", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot"])
         .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"])
         .args([
             "-append",
-            "console=ttyS0 loglevel=1 panic=-1 softlockup_panic=1 mitigations=off leakbpf.guest=1",
+            "console=ttyS0 loglevel=1 panic=-1 softlockup_panic=1 mitigations=off numa_balancing=disable leakbpf.guest=1",
         ])
         .args([Path::new("-kernel"), &kernel.image, Path::new("-initrd"), &initramfs])
         .stdin(Stdio::null())
