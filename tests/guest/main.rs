@@ -1,10 +1,12 @@
-//! Tests that change the machine: cgroup limits, OOM kills and swap. They run only in the guests of
+//! Tests that change the machine: cgroup limits, OOM kills, swap and FUSE. They run only in the guests of
 //! `cargo xtask vm`.
 
+mod fuse;
 #[path = "../support/mod.rs"]
 mod support;
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -102,6 +104,33 @@ fn files_left_in_tmpfs_are_charged_to_the_job_and_bring_its_limit_closer() {
     let room = process.rest["seconds_to_limit"].as_f64().unwrap()
         * process.rest["growth_bytes_per_s"].as_f64().unwrap();
     assert_near("the room under the limit", room as u64, 256 * MIB - bytes, 4 * MIB);
+}
+
+#[test]
+fn memory_high_comes_before_the_limit_and_is_no_kill() {
+    let (group, folder) = (limited_group("job_86", 1024 * MIB), tempfile::tempdir().unwrap());
+    fs::write(group.join("memory.high"), (256 * MIB).to_string()).unwrap();
+    let (text, mut crowd) = (folder.path().join("report.txt"), Crowd(Vec::new()));
+    crowd.add(group.to_str().unwrap(), Workload::Drip.command().arg("leak"));
+    let mut tracer = leakbpf();
+    tracer.args(["--format", "json", "-d", "12", "--pid", &crowd.0[0].id().to_string(), "-o"]).arg(&text);
+    let report = Report::of_success(&tracer.output().unwrap());
+    let process = report.process();
+    let limits = &process.rest["limits"];
+    let room = process.rest["seconds_to_limit"].as_f64().unwrap()
+        * process.rest["growth_bytes_per_s"].as_f64().unwrap();
+    assert_near(
+        "the room",
+        room as u64,
+        256 * MIB - process.rest["cgroup"]["usage_bytes"].as_u64().unwrap(),
+        4 * MIB,
+    );
+    assert_eq!([&limits[0]["kind"], &limits[1]["kind"]], ["cgroup_high", "cgroup"], "{limits}");
+    let text = fs::read_to_string(text).unwrap();
+    assert!(
+        text.contains("its 256 MiB memory.high in about") && text.contains("throttled, not killed"),
+        "{text}"
+    );
 }
 
 #[test]
@@ -266,6 +295,35 @@ fn an_audit_puts_one_leak_first_among_200_and_labels_come_from_cgroups() {
         (vec![crowd.0[197].id()], &container)
     );
     assert_eq!(pids(&audit(&["--cgroup", "/sys/fs/cgroup/system.slice", "-d", "1"])).len(), 3);
+}
+
+/// As Slurm 26.05 lays jobs out.
+#[test]
+fn a_process_with_no_environment_is_found_in_a_job_whose_cgroup_goes_by_its_unique_id() {
+    let (mut crowd, folder) = (Crowd(Vec::new()), tempfile::tempdir().unwrap());
+    let step = |job: &str, part: &str| format!("slurm.slice/slurmstepd.scope/{job}/step_0/{part}");
+    let (with_daemon, with_sibling) = ("s5K1KKYAYG5D00", "s5K1KKYAYG5D01");
+    let task = |variables: &[(&str, &str)]| {
+        let mut command = Workload::Drip.command();
+        command.arg("steady").env_clear().envs(variables.iter().copied());
+        command
+    };
+    crowd.add(&step(with_daemon, "user/task_0"), &mut task(&[]));
+    crowd.add(&step(with_daemon, "user/task_1"), &mut task(&[("SLURM_JOB_ID", "92")]));
+    let daemon = folder.path().join("slurmstepd");
+    std::os::unix::fs::symlink(Workload::Drip.path(), &daemon).unwrap();
+    crowd.add(&step(with_daemon, "slurm"), Command::new(daemon).arg0("slurmstepd: [91.0]").arg("steady"));
+    crowd.add(&step(with_sibling, "user/task_0"), &mut task(&[]));
+    let in_array = [("SLURM_JOB_ID", "92"), ("SLURM_ARRAY_JOB_ID", "89"), ("SLURM_ARRAY_TASK_ID", "3")];
+    crowd.add(&step(with_sibling, "user/task_1"), &mut task(&in_array));
+
+    for (job, members) in [("91", 0..3), ("92", 3..5), ("89_3", 3..5), (with_sibling, 3..5)] {
+        let options = ["--format", "json", "--mode", "pages", "-d", "1", "--slurm-job", job];
+        let report = Report::of_success(&leakbpf().args(options).output().unwrap());
+        let mut pids: Vec<u32> = report.processes.iter().map(|process| process.pid).collect();
+        pids.sort();
+        assert_eq!(pids, crowd.0[members].iter().map(|child| child.id()).collect::<Vec<_>>(), "job {job}");
+    }
 }
 
 #[test]

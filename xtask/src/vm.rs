@@ -32,17 +32,23 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
         "another_thread_calls_exec",
         "a_command_is_traced",
         "an_audit_puts",
+        "by_its_unique_id",
         "a_victim_whose",
         "on_an_overlay",
+        "fuse::a_rootless",
     ];
     let newer = [
         "bring_its_limit",
+        "memory_high",
         "swapped_pages",
         "hugetlb_pages",
         "a_kernel_thread",
         "after_the_kill",
         "the_agent_saves",
         "under_a_seccomp",
+        "fuse::a_program",
+        "fuse::a_container",
+        "fuse::a_stopped",
     ];
     [
         (Version::V6_1, [&EVERY_KERNEL[..], &older].concat()),
@@ -53,6 +59,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
 const HOST_ONLY: [&str; 29] = [
     "ctrl_z",
+    "jobs::",
     "marking::",
     "a_musl_command",
     "every_format_weight",
@@ -62,6 +69,7 @@ const HOST_ONLY: [&str; 29] = [
     "diff::",
     "filters::",
     "install::",
+    "limits::",
     "top::",
     "tracer_safety::",
     "rounds_of",

@@ -4,8 +4,10 @@
 mod advice;
 pub mod diff;
 mod findings;
+mod forecast;
 mod history;
 mod hostlist;
+mod jobs;
 mod managed;
 mod merge;
 mod report;
@@ -100,6 +102,8 @@ fn process(
     let mut report = ProcessReport {
         host: trace.about.host.clone(),
         pid: latest.id.pid,
+        ppid: latest.context.ppid,
+        job: latest.context.job,
         start_ticks: latest.context.start_ticks,
         comm: latest.name.clone(),
         labels: latest.context.labels.clone(),
@@ -107,6 +111,8 @@ fn process(
         reason: judgement.reason.clone(),
         growth_bytes_per_s: judgement.rate as i64,
         seconds_to_limit: None,
+        limits: forecast::limits(&latest.context),
+        pace: forecast::Pace::of(history),
         filling_bytes_per_s: verdict::filling_rate(history, judgement.rate) as i64,
         is_climbing: judgement.is_climbing,
         is_passing: false,

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::forecast::Pace;
 use crate::ids::{Pid, Tid};
-use crate::ledger::{Breakdown, Cgroup, Filter, Growth, Losses, Memory};
+use crate::ledger::{Breakdown, Cgroup, Filter, Growth, LimitKind, Losses, Memory};
 use crate::stacks::Frame;
 
 pub const SCHEMA: u32 = 1;
@@ -21,6 +22,8 @@ pub struct Report {
     pub quality: Quality,
     /// The likeliest cause first.
     pub processes: Vec<ProcessReport>,
+    /// Each target that has had descendants, together with those. The worst first.
+    pub jobs: Vec<JobReport>,
     /// The findings of the suspects, joined across processes and hosts.
     pub causes: Vec<Cause>,
     /// One for each trace, and for each host that was expected and has none.
@@ -28,6 +31,27 @@ pub struct Report {
     /// It covers groups of processes, and not only ones that the user picked.
     #[serde(skip)]
     pub is_audit: bool,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct JobReport {
+    pub host: String,
+    pub pid: Pid,
+    pub comm: String,
+    pub verdict: Verdict,
+    pub reason: String,
+    pub growth_bytes_per_s: i64,
+    /// Resident, with shared pages counted once.
+    pub start_bytes: u64,
+    pub end_bytes: u64,
+    pub start_processes: u32,
+    pub end_processes: u32,
+    /// They came and went while the budget could not pay for tracing them.
+    pub untraced_processes: u64,
+    pub overhead_percent: f64,
+    /// It grows, and not because any one process does.
+    #[serde(skip)]
+    pub is_own_cause: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -101,6 +125,9 @@ pub enum Ended {
 pub struct ProcessReport {
     pub host: String,
     pub pid: Pid,
+    pub ppid: Option<Pid>,
+    /// The target that it is, or descends from.
+    pub job: Option<Pid>,
     #[serde(skip)]
     pub start_ticks: u64,
     pub comm: String,
@@ -110,6 +137,10 @@ pub struct ProcessReport {
     pub reason: String,
     pub growth_bytes_per_s: i64,
     pub seconds_to_limit: Option<f64>,
+    /// The one that it meets first comes first.
+    pub limits: Vec<LimitReport>,
+    #[serde(skip)]
+    pub pace: Pace,
     /// How fast it uses up its room. The holes that a leak leaves can make that more than its growth.
     #[serde(skip)]
     pub filling_bytes_per_s: i64,
@@ -234,6 +265,24 @@ pub struct FreeHeapReport {
     pub pinned_bytes: u64,
     /// The main arena first.
     pub arena_bytes: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LimitReport {
+    pub kind: LimitKind,
+    /// The cgroup, job or step whose processes share it.
+    pub scope: Option<String>,
+    pub limit_bytes: u64,
+    pub used_bytes: u64,
+    /// How fast the room is used up, if this process takes part in that.
+    pub growth_bytes_per_s: i64,
+    pub seconds_left: Option<f64>,
+    /// Other processes add to that rate.
+    #[serde(skip)]
+    pub is_shared: bool,
+    /// It may be reached sooner.
+    #[serde(skip)]
+    pub is_upper_bound: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

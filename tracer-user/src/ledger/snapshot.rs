@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ProcessId, StackId, Tid};
+use crate::ids::{Pid, ProcessId, StackId, Tid};
 
 /// Sites are most of a recording, and most of their fields are empty.
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -32,6 +32,26 @@ pub struct Snapshot {
     /// In an audit, how many OOM kills the machine has had since it began.
     #[serde(default)]
     pub oom_kills: u64,
+    /// The readings of whole jobs since the last snapshot.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub jobs: Vec<JobSnapshot>,
+}
+
+/// A process that the user has named, together with its descendants. A page that they share counts once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobSnapshot {
+    pub pid: Pid,
+    pub name: String,
+    pub time: Time,
+    pub processes: u32,
+    pub resident: u64,
+    /// What the kernel cannot drop, in RAM or swap.
+    pub committed: u64,
+    pub has_descendants: bool,
+    /// What the trace has cost it so far, with what its ended processes paid.
+    pub time_share: f64,
+    /// How many of its processes have come and gone untraced.
+    pub untraced: u64,
 }
 
 /// Events that went unrecorded, by cause.
@@ -45,7 +65,7 @@ pub struct Losses {
     pub table_full: u64,
     /// The kernel skipped a probe because it was already running on that CPU.
     pub skipped_probes: u64,
-    /// Heap probes ended with the thread that they were tied to, and were missing until the next round.
+    /// Heap probes were missing for a while: their thread had ended, or the tracer was stopped.
     pub probe_gaps: u64,
 }
 
@@ -227,6 +247,9 @@ pub struct FreeHeap {
 #[serde(default)]
 pub struct Context {
     pub cgroup: Option<Cgroup>,
+    /// All but the machine's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Vec<Limit>,
     pub machine_bytes: u64,
     pub machine_available_bytes: u64,
     /// The GPU driver library or device that is mapped.
@@ -239,6 +262,10 @@ pub struct Context {
     pub labels: BTreeMap<String, String>,
     /// When the process started, in the ticks of its machine.
     pub start_ticks: u64,
+    /// Its parent when it was first seen.
+    pub ppid: Option<Pid>,
+    /// The process that the user has named, if it is that or descends from it.
+    pub job: Option<Pid>,
     /// By a collector's own counter, what its latest collection left.
     pub after_collection: Option<u64>,
 }
@@ -304,6 +331,31 @@ pub struct Cgroup {
     pub kernel_bytes: u64,
     /// No other process is in the group, so its figures speak for this one.
     pub is_exclusive: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limit {
+    pub kind: LimitKind,
+    /// The cgroup, job or step whose processes share it.
+    pub scope: Option<String>,
+    pub bytes: u64,
+    /// What counts against it, without what the kernel would drop to stay under it.
+    pub used_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitKind {
+    /// `memory.max`: the kernel kills a process.
+    Cgroup,
+    /// `memory.high`: the kernel throttles the group.
+    CgroupHigh,
+    /// `RLIMIT_AS`: new mappings fail.
+    AddressSpace,
+    /// Slurm polls the processes, and cancels them.
+    SlurmJob,
+    SlurmStep,
+    Machine,
 }
 
 /// What sort of memory a site holds.
