@@ -29,7 +29,13 @@ pub struct Explorer<'a> {
 impl<'a> Explorer<'a> {
     /// `entries` are the addresses of all entry points. Each has probes of its own, so a body ends there.
     pub fn new(module: &'a Module, entries: Vec<u64>) -> Self {
-        Self { module, entries, copiers: module.addresses_of(&COPIERS) }
+        let named = module.addresses_of(&COPIERS);
+        // The name can be that of a resolver, which picks a variant for the CPU. glibc 2.17 jumps straight to one.
+        let code = named.iter().filter_map(|address| module.extent(*address));
+        let variants = code
+            .flat_map(|part| flow::addresses_taken(module.contents(&part).unwrap_or_default(), part.start));
+        let copiers = variants.chain(named.iter().copied()).collect();
+        Self { module, entries, copiers }
     }
 
     pub fn explore(&self, function: &Range<u64>) -> Body {

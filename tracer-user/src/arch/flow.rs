@@ -63,6 +63,14 @@ pub fn run_length(code: &[u8]) -> Option<u64> {
     (!last.is_invalid()).then(|| last.next_ip())
 }
 
+/// The addresses that `code` computes from its own, such as the variants that a resolver chooses among.
+pub fn addresses_taken(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
+    let instructions = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    instructions
+        .filter(|instruction| instruction.code() == Code::Lea_r64_m && instruction.is_ip_rel_memory_operand())
+        .map(|instruction| instruction.ip_rel_memory_address())
+}
+
 /// If `code` only jumps through a pointer, as an entry of the PLT does, the address of that pointer.
 pub fn stub_slot(code: &[u8], start: u64) -> Option<u64> {
     let mut instructions = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
