@@ -57,7 +57,7 @@ pub fn usual_runs() -> [(Version, Vec<&'static str>); 2] {
 }
 
 /// They need a machine that keeps time, or add nothing that depends on the kernel.
-const HOST_ONLY: [&str; 29] = [
+const HOST_ONLY: [&str; 31] = [
     "ctrl_z",
     "jobs::",
     "marking::",
