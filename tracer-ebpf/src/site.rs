@@ -11,6 +11,8 @@ pub enum Signature {
     LastBranch,
     /// A final jump to a function that returns its first argument, as `calloc` has to `memset`.
     ReturnOfArgument,
+    /// A final jump to a hook, which glibc has before 2.34. The call ends there, and the hook makes its own.
+    Handover,
     /// `free(block)`
     Free,
     /// `realloc(block, size)`

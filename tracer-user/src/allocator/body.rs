@@ -24,18 +24,20 @@ pub struct Explorer<'a> {
     module: &'a Module,
     entries: Vec<u64>,
     copiers: Vec<u64>,
+    /// A jump through a register is to a hook. In another allocator it could be a `switch`.
+    is_glibc: bool,
 }
 
 impl<'a> Explorer<'a> {
     /// `entries` are the addresses of all entry points. Each has probes of its own, so a body ends there.
-    pub fn new(module: &'a Module, entries: Vec<u64>) -> Self {
+    pub fn new(module: &'a Module, entries: Vec<u64>, is_glibc: bool) -> Self {
         let named = module.addresses_of(&COPIERS);
         // The name can be that of a resolver, which picks a variant for the CPU. glibc 2.17 jumps straight to one.
         let code = named.iter().filter_map(|address| module.extent(*address));
         let variants = code
             .flat_map(|part| flow::addresses_taken(module.contents(&part).unwrap_or_default(), part.start));
         let copiers = variants.chain(named.iter().copied()).collect();
-        Self { module, entries, copiers }
+        Self { module, entries, copiers, is_glibc }
     }
 
     pub fn explore(&self, function: &Range<u64>) -> Body {
@@ -45,6 +47,8 @@ impl<'a> Explorer<'a> {
             let Some(part) = body.parts.get(index) else { break };
             let exits = flow::exits(self.module.contents(part).unwrap_or_default(), part.start);
             body.exits.extend(exits.returns.into_iter().map(|at| (at, Signature::Return)));
+            let hooks = exits.computed_jumps.into_iter().filter(|_| self.is_glibc);
+            body.exits.extend(hooks.map(|at| (at, Signature::Handover)));
             for jump in exits.jumps {
                 match self.module.callee(jump.to) {
                     Some(callee) if self.is_copier(&callee) => {

@@ -8,6 +8,8 @@ pub struct Exits {
     pub returns: Vec<u64>,
     /// Those that lead outside it, as far as the instruction tells where.
     pub jumps: Vec<Jump>,
+    /// The addresses of its jumps through a register, which may lead anywhere.
+    pub computed_jumps: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +47,10 @@ pub fn exits(code: &[u8], start: u64) -> Exits {
             }
             FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
                 Destination::Slot(instruction.ip_rel_memory_address())
+            }
+            FlowControl::IndirectBranch if instruction.op0_kind() == OpKind::Register => {
+                exits.computed_jumps.push(at);
+                continue;
             }
             _ => continue,
         };
@@ -96,7 +102,10 @@ mod tests {
         let (mov_al_c3, je_inside, ret, jmp_far) = ([0xb0, 0xc3], [0x74, 1], [0xc3], [0xe9, 0, 1, 0, 0]);
         let code = [&mov_al_c3[..], &je_inside, &ret, &jmp_far].concat();
         let jump = Jump { at: 0x1005, to: Destination::Address(0x110a), is_conditional: false };
-        assert_eq!(exits(&code, 0x1000), Exits { returns: vec![0x1004], jumps: vec![jump] });
+        assert_eq!(
+            exits(&code, 0x1000),
+            Exits { returns: vec![0x1004], jumps: vec![jump], ..Exits::default() }
+        );
     }
 
     #[test]
