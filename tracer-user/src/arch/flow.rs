@@ -8,6 +8,8 @@ pub struct Exits {
     pub returns: Vec<u64>,
     /// Those that lead outside it, as far as the instruction tells where.
     pub jumps: Vec<Jump>,
+    /// The addresses of its jumps through a register, which may lead anywhere.
+    pub computed_jumps: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +48,10 @@ pub fn exits(code: &[u8], start: u64) -> Exits {
             FlowControl::IndirectBranch if instruction.is_ip_rel_memory_operand() => {
                 Destination::Slot(instruction.ip_rel_memory_address())
             }
+            FlowControl::IndirectBranch if instruction.op0_kind() == OpKind::Register => {
+                exits.computed_jumps.push(at);
+                continue;
+            }
             _ => continue,
         };
         exits.jumps.push(Jump { at, to, is_conditional });
@@ -61,6 +67,14 @@ pub fn run_length(code: &[u8]) -> Option<u64> {
             || !matches!(instruction.flow_control(), Next | ConditionalBranch | Call | IndirectCall)
     })?;
     (!last.is_invalid()).then(|| last.next_ip())
+}
+
+/// The addresses that `code` computes from its own, such as the variants that a resolver chooses among.
+pub fn addresses_taken(code: &[u8], start: u64) -> impl Iterator<Item = u64> {
+    let instructions = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    instructions
+        .filter(|instruction| instruction.code() == Code::Lea_r64_m && instruction.is_ip_rel_memory_operand())
+        .map(|instruction| instruction.ip_rel_memory_address())
 }
 
 /// If `code` only jumps through a pointer, as an entry of the PLT does, the address of that pointer.
@@ -88,7 +102,10 @@ mod tests {
         let (mov_al_c3, je_inside, ret, jmp_far) = ([0xb0, 0xc3], [0x74, 1], [0xc3], [0xe9, 0, 1, 0, 0]);
         let code = [&mov_al_c3[..], &je_inside, &ret, &jmp_far].concat();
         let jump = Jump { at: 0x1005, to: Destination::Address(0x110a), is_conditional: false };
-        assert_eq!(exits(&code, 0x1000), Exits { returns: vec![0x1004], jumps: vec![jump] });
+        assert_eq!(
+            exits(&code, 0x1000),
+            Exits { returns: vec![0x1004], jumps: vec![jump], ..Exits::default() }
+        );
     }
 
     #[test]

@@ -1,5 +1,7 @@
 //! The ledger against a naive model, and cases of events out of order.
 
+mod arena_mappings;
+mod refaults;
 mod sampled_faults;
 
 use std::collections::BTreeMap;
