@@ -69,7 +69,9 @@ fn fill(sh: &Shell, tree: &Path, probes: &[u8]) -> Result<()> {
     }
     sh.copy_file("deploy/systemd/leakbpf.service", sh.create_dir(tree.join("lib/systemd/system"))?)?;
     let documents = sh.create_dir(tree.join("share/doc/leakbpf"))?;
-    cmd!(sh, "cp -r README.md CHANGELOG.md LICENSE-MIT LICENSE-APACHE docs deploy {documents}").quiet().run()?;
+    cmd!(sh, "cp -r README.md CHANGELOG.md LICENSE-MIT LICENSE-APACHE docs deploy {documents}")
+        .quiet()
+        .run()?;
     sh.write_file(documents.join("copyright"), sh.read_file("LICENSE-MIT")? + COPYRIGHT_END)?;
     Ok(sh.write_file(documents.join("THIRD-PARTY-LICENSES"), licences::text(sh)?)?)
 }

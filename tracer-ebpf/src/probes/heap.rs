@@ -78,7 +78,7 @@ fn product(count: u64, size: u64) -> u64 {
 #[inline(always)]
 fn enter(registers: &Registers, site: Site) {
     let Some(target) = targets::current_target() else { return };
-    let window = budget::heap_hit(target, site);
+    let window = budget::heap_hit(target, site) as u32;
     let [first, second, third] = registers.arguments();
     if site.is(Free) {
         // It is reported before it happens, as afterwards another thread may get the address.
@@ -116,7 +116,7 @@ fn enter(registers: &Registers, site: Site) {
         sp: if window != 0 || size >= LARGE_BLOCK { sp } else { 0 },
         size,
         result_at: if site.is(PosixMemalign) { first } else { 0 },
-        kind: if is_resize { kind::RESIZE_END } else { kind::ALLOC }.into(),
+        kind: if is_resize { kind::RESIZE_END } else { kind::ALLOC },
         return_address: kernel::read_user_word(sp),
         entered_at: registers.instruction_pointer(),
         window,
@@ -154,12 +154,12 @@ fn leave(registers: &Registers, site: Site) {
         _ if result as u32 == 0 => kernel::read_user_word(result_at),
         _ => 0,
     };
-    if address == 0 && kind as u16 == kind::ALLOC {
+    if address == 0 && kind == kind::ALLOC {
         return;
     }
     // With no address and no size, a resize would have freed its block.
     let size = size | u64::from(site.is(Handover));
-    let mut record = Block { header: traced.header(kind as u16), address, size, stack: NO_STACK };
+    let mut record = Block { header: traced.header(kind), address, size, stack: NO_STACK };
     if address != 0 {
         let caller =
             registers.caller(sp, return_address, |position, value| match site.epilogue().saved[position] {

@@ -36,14 +36,15 @@ pub struct Call {
     pub size: u64,
     /// Where `posix_memalign` stores its result, or zero.
     pub result_at: u64,
-    /// The kind of record that its return gives.
-    pub kind: u64,
     pub return_address: u64,
     /// The address of the probe that saw it begin.
     pub entered_at: u64,
-    pub window: u64,
+    /// The low bits of its window's number.
+    pub window: u32,
+    /// The kind of record that its return gives.
+    pub kind: u16,
     /// Unless it is nonzero, a return that is not seen is a loss.
-    pub may_throw: u64,
+    pub may_throw: u16,
 }
 
 /// The current thread of a traced process.

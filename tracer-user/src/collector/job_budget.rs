@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn the_toll_on_untraced_processes_comes_out_of_the_budget() {
-        let share = |toll: f64| JobBudget::new(Some(0.03)).divide(TICK, &[0.0], 0, toll * 0.03 * MARGIN * TICK)[0];
+        let share =
+            |toll: f64| JobBudget::new(Some(0.03)).divide(TICK, &[0.0], 0, toll * 0.03 * MARGIN * TICK)[0];
         assert!((share(0.5) - 0.5).abs() < 1e-9 && share(3.0) == LEAST_HEAP_SHARE);
     }
 

@@ -108,7 +108,7 @@ pub fn render(report: &Report, totals: Totals, locations: Locations) -> String {
         ),
         (
             "process_time_to_limit_seconds",
-            "The time until its cgroup or the machine is full.",
+            "The time until it meets its nearest limit.",
             each(&|process| process.seconds_to_limit),
         ),
         ("finding_resident_bytes", "What a line of a suspect holds. It needs the bearer token.", findings),

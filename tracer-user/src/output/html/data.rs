@@ -191,15 +191,19 @@ pub fn page(report: &Report, style: Style) -> Page {
         quality: words::quality(report),
         is_incomplete: report.nodes.iter().any(|node| node.status != NodeStatus::Ok),
         summary: audit::summary(report),
-        jobs: report.jobs.iter().map(|job| Job {
-            title: words::job_title(job, words::has_hosts(report)),
-            verdict: job.verdict,
-            verdict_name: words::verdict_name(job.verdict),
-            rate: job.growth_bytes_per_s,
-            reason: printable(&job.reason).into_owned(),
-            total: words::job_total(job),
-            is_own_cause: job.is_own_cause,
-        }).collect(),
+        jobs: report
+            .jobs
+            .iter()
+            .map(|job| Job {
+                title: words::job_title(job, words::has_hosts(report)),
+                verdict: job.verdict,
+                verdict_name: words::verdict_name(job.verdict),
+                rate: job.growth_bytes_per_s,
+                reason: printable(&job.reason).into_owned(),
+                total: words::job_total(job),
+                is_own_cause: job.is_own_cause,
+            })
+            .collect(),
         categories: words::CATEGORIES,
         weight: style.weight.map(|weight| weight as usize),
         split: style.split.map(|split| split as usize),
