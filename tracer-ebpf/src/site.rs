@@ -11,8 +11,8 @@ pub enum Signature {
     LastBranch,
     /// A final jump to a function that returns its first argument, as `calloc` has to `memset`.
     ReturnOfArgument,
-    /// A final jump to a hook, which glibc has before 2.34. The call ends there, and the hook makes its own.
-    Handover,
+    /// The start of a function that a call is passed on to, and that may enter the same entry point again.
+    Hook,
     /// `free(block)`
     Free,
     /// `realloc(block, size)`

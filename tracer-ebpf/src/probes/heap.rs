@@ -139,6 +139,10 @@ fn leave(registers: &Registers, site: Site) {
     {
         return;
     }
+    if site.is(Hook) {
+        traced.thread.call.entered_at = 0;
+        return;
+    }
     traced.thread.call.sp = 0;
     let (returned, argument) = (registers.return_value(), registers.arguments()[0]);
     let result = match () {
@@ -149,7 +153,6 @@ fn leave(registers: &Registers, site: Site) {
         _ => argument,
     };
     let address = match result_at {
-        _ if site.is(Handover) => 0,
         0 => result,
         _ if result as u32 == 0 => kernel::read_user_word(result_at),
         _ => 0,
@@ -157,8 +160,6 @@ fn leave(registers: &Registers, site: Site) {
     if address == 0 && kind as u16 == kind::ALLOC {
         return;
     }
-    // With no address and no size, a resize would have freed its block.
-    let size = size | u64::from(site.is(Handover));
     let mut record = Block { header: traced.header(kind as u16), address, size, stack: NO_STACK };
     if address != 0 {
         let caller =

@@ -11,6 +11,8 @@ const MAX_PARTS: usize = 512;
 const MAX_RUN_BYTES: u64 = 16 << 10;
 /// They return their first argument. The whole program calls them, so a probe goes on the jump to them.
 const COPIERS: [&str; 3] = ["memset", "memcpy", "memmove"];
+/// Before glibc 2.34 these pointers start out at functions that set it up, and that the first calls jump to.
+const HOOKS: [&str; 3] = ["__malloc_hook", "__realloc_hook", "__memalign_hook"];
 
 #[derive(Default)]
 pub struct Body {
@@ -24,20 +26,23 @@ pub struct Explorer<'a> {
     module: &'a Module,
     entries: Vec<u64>,
     copiers: Vec<u64>,
-    /// A jump through a register is to a hook. In another allocator it could be a `switch`.
-    is_glibc: bool,
+    hooks: Vec<Range<u64>>,
 }
 
 impl<'a> Explorer<'a> {
     /// `entries` are the addresses of all entry points. Each has probes of its own, so a body ends there.
-    pub fn new(module: &'a Module, entries: Vec<u64>, is_glibc: bool) -> Self {
+    pub fn new(module: &'a Module, entries: Vec<u64>) -> Self {
         let named = module.addresses_of(&COPIERS);
         // The name can be that of a resolver, which picks a variant for the CPU. glibc 2.17 jumps straight to one.
         let code = named.iter().filter_map(|address| module.extent(*address));
         let variants = code
             .flat_map(|part| flow::addresses_taken(module.contents(&part).unwrap_or_default(), part.start));
         let copiers = variants.chain(named.iter().copied()).collect();
-        Self { module, entries, copiers, is_glibc }
+        let hook = |at: u64| {
+            module.extent(bytemuck::pod_read_unaligned(module.contents(&(at..at.checked_add(8)?))?))
+        };
+        let hooks = module.addresses_of(&HOOKS).into_iter().filter_map(hook).collect();
+        Self { module, entries, copiers, hooks }
     }
 
     pub fn explore(&self, function: &Range<u64>) -> Body {
@@ -47,8 +52,12 @@ impl<'a> Explorer<'a> {
             let Some(part) = body.parts.get(index) else { break };
             let exits = flow::exits(self.module.contents(part).unwrap_or_default(), part.start);
             body.exits.extend(exits.returns.into_iter().map(|at| (at, Signature::Return)));
-            let hooks = exits.computed_jumps.into_iter().filter(|_| self.is_glibc);
-            body.exits.extend(hooks.map(|at| (at, Signature::Handover)));
+            for hook in self.hooks.iter().filter(|_| exits.has_computed_jump) {
+                if !body.parts.contains(hook) {
+                    body.exits.push((hook.start, Signature::Hook));
+                    body.parts.push(hook.clone());
+                }
+            }
             for jump in exits.jumps {
                 match self.module.callee(jump.to) {
                     Some(callee) if self.is_copier(&callee) => {

@@ -103,7 +103,7 @@ pub struct Allocator {
 
 fn needs(signature: Signature) -> Needs {
     let arguments = match signature {
-        Return | LastBranch | ReturnOfArgument | Handover | Free | Malloc | Strdup | New => 1,
+        Return | LastBranch | ReturnOfArgument | Hook | Free | Malloc | Strdup | New => 1,
         Realloc | Calloc | Memalign | Strndup | NewArray => 2,
         ReallocArray | PosixMemalign => 3,
     };
@@ -143,11 +143,8 @@ impl Allocator {
 
         let mut allocator =
             Self { is_glibc, prefixes: prefixes.into_iter().map(Into::into).collect(), ..Self::default() };
-        let explorer = Explorer::new(
-            module,
-            found.iter().map(|(_, function)| function.addresses.start).collect(),
-            is_glibc,
-        );
+        let explorer =
+            Explorer::new(module, found.iter().map(|(_, function)| function.addresses.start).collect());
         for ((rank, signature), function) in &found {
             allocator.add(module, function, *rank, *signature, explorer.explore(&function.addresses));
         }

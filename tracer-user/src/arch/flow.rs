@@ -8,8 +8,8 @@ pub struct Exits {
     pub returns: Vec<u64>,
     /// Those that lead outside it, as far as the instruction tells where.
     pub jumps: Vec<Jump>,
-    /// The addresses of its jumps through a register, which may lead anywhere.
-    pub computed_jumps: Vec<u64>,
+    /// It also jumps through a register.
+    pub has_computed_jump: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +49,7 @@ pub fn exits(code: &[u8], start: u64) -> Exits {
                 Destination::Slot(instruction.ip_rel_memory_address())
             }
             FlowControl::IndirectBranch if instruction.op0_kind() == OpKind::Register => {
-                exits.computed_jumps.push(at);
+                exits.has_computed_jump = true;
                 continue;
             }
             _ => continue,
