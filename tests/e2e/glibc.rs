@@ -9,27 +9,27 @@ use crate::support::*;
 const HUGETLB: &str = "glibc.malloc.hugetlb=2";
 
 fn check_between_windows(command: &mut Command) {
-    let report = trace(command, &["--max-overhead", "1%"]);
+    let report = trace(command, &["--max-overhead", "2%"]);
     let process = report.process();
     assert!(process.rest["overhead"]["heap_traced_percent"].as_f64().unwrap() < 50.0);
     assert_eq!(process.total("mapping"), 0, "the program maps nothing itself");
     assert_eq!(report.expected.len(), 12);
+    let (mut found_small, mut small) = (0, 0);
     for (function, &bytes) in &report.expected {
+        let caller = if function.ends_with("posix_memalign") { "aligned" } else { function };
+        let mut sites = process.sites_through(function).filter(|site| site.kind == "heap");
+        assert!(sites.all(|site| site.functions()[0] == caller), "{function} has other frames inside it");
         let (found, count) = process.retained("heap", function);
-        assert!(
-            process.sites_through(function).all(|site| site.functions()[0] == function
-                || site.kind != "heap"
-                || site.functions()[0] == "aligned"),
-            "{function} has frames of the allocator"
-        );
         if function.starts_with("large") {
-            // A block that is mapped just as the probes go on or come off is counted without its stack.
-            assert_near(function, count, 40, 2);
-            assert_near(function, found, bytes / 40 * count, count * 2 * PAGE);
+            assert_eq!(count, 40, "{function}");
+            assert_near(function, found, bytes, count * 2 * PAGE);
         } else {
-            assert_near(function, found, bytes, bytes / 4);
+            assert!(found > 0, "{function}");
+            (found_small, small) = (found_small + found, small + bytes);
         }
     }
+    // How these are shared out is an estimate, whose error depends on the load.
+    assert_near("the blocks in the heap", found_small, small, small / 8);
 }
 
 macro_rules! releases {

@@ -98,7 +98,9 @@ fn syscall_exit(context: BtfTracePointContext) {
     };
     if takes_memory && traced.is_in_allocator(registers.stack_pointer()) {
         record.header.flags = flag::IN_ALLOCATOR;
-    } else if takes_memory {
+    }
+    // The mapping may be a block's, and the window may end before the call's exit can name it.
+    if takes_memory && (record.header.flags == 0 || matches!(number, MMAP | MREMAP)) {
         record.stack = stack::capture(&record.header, &mut traced, registers.returning());
     }
 

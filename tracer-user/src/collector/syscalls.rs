@@ -58,7 +58,6 @@ pub fn translate(
 
     // glibc reserves a thread's heap without access. Its other mappings are for single blocks, or for the main arena.
     let is_for_block = mapper == Mapper::Allocator && tracked.code.glibc_inode().is_some();
-    let block_by = (call.header.flags & flag::IN_ALLOCATOR == 0).then_some(by);
 
     match call.number {
         MMAP => {
@@ -73,7 +72,7 @@ pub fn translate(
                 && flags & libc::MAP_FIXED == 0
                 && !tracked.census.claim_for_arena(|| tracked.code.process(), result)
             {
-                apply(Change::BlockMapped { span: span.clone(), by: block_by });
+                apply(Change::BlockMapped { span: span.clone(), by });
             }
             if flags & (libc::MAP_POPULATE | libc::MAP_LOCKED) != 0 && protection != libc::PROT_NONE {
                 apply(Change::Requested { span, by });
@@ -88,7 +87,7 @@ pub fn translate(
             let keeps_source = fourth as i32 & libc::MREMAP_DONTUNMAP != 0;
             apply(Change::Remapped { to: result.pages(third), mapper, keeps_source, tid });
             if is_for_block {
-                apply(Change::BlockMapped { span: result.pages(third), by: block_by });
+                apply(Change::BlockMapped { span: result.pages(third), by });
             }
         }
         // The call was under way when the trace began. The next census finds what it did.

@@ -141,10 +141,10 @@ pub enum Change {
     /// Under a budget, heap calls are reported only from the one to the other. Without one, neither is told.
     WindowOpened,
     WindowClosed,
-    /// The allocator's last mapping is for one block. `by` is missing if the heap probes will report the block.
+    /// The allocator's last mapping is for one block, which the heap probes may report too.
     BlockMapped {
         span: Span,
-        by: Option<By>,
+        by: By,
     },
     Cost(Cost),
     Census(Box<Census>),

@@ -177,12 +177,8 @@ impl Process {
                 if let Some(sampling) =
                     self.sampling.as_mut().filter(|_| matches!(self.heap_probes, HeapProbes::On { .. }))
                 {
-                    let origin = by.map(|by| self.origins.count_allocation(self.threads.booked(by)));
-                    sampling.map_block(
-                        span,
-                        origin.map(|origin| move |size| Block::new(size, origin, time)),
-                        &mut self.blocks,
-                    );
+                    let origin = self.origins.count_allocation(self.threads.booked(by));
+                    sampling.map_block(span, |size| Block::new(size, origin, time), &mut self.blocks);
                 }
             }
             Change::Cost(cost) => self.cost = cost,
@@ -194,9 +190,11 @@ impl Process {
         self.recently_freed.allocated(address);
         self.faults.end_call(by);
         let by = self.threads.booked(by);
-        if let Some(sampling) = &mut self.sampling
-            && !sampling.claim_mapping(address, &mut self.blocks)
-        {
+        if let Some(sampling) = &mut self.sampling {
+            if sampling.claim_mapping(address, &mut self.blocks) {
+                // It was counted with its mapping.
+                return self.blocks.insert(address, Block::new(size, self.origins.id(by), time));
+            }
             if !sampling.is_open {
                 return;
             }

@@ -23,7 +23,7 @@ const BLOCK_HEADER: u64 = 16;
 /// A mapping that the allocator has made for one block.
 struct Mapped {
     end: Address,
-    block: Option<Address>,
+    block: Address,
     /// The heap probes have reported the block. Until then its address and size are those of the mapping.
     is_reported: bool,
 }
@@ -57,28 +57,22 @@ impl Sampling {
         self.estimator.close(time).into_iter().for_each(|address| blocks.remove(address));
     }
 
-    /// `block` is missing if the allocator's return will tell of it.
-    pub fn map_block(&mut self, span: Span, block: Option<impl FnOnce(u64) -> Block>, blocks: &mut Blocks) {
+    pub fn map_block(&mut self, span: Span, block: impl FnOnce(u64) -> Block, blocks: &mut Blocks) {
         let address = span.start + BLOCK_HEADER;
-        self.mapped.insert(
-            span.start,
-            Mapped { end: span.end, block: block.is_some().then_some(address), is_reported: false },
-        );
-        if let Some(block) = block {
-            blocks.insert(address, block(span.end - address));
-        }
+        self.mapped.insert(span.start, Mapped { end: span.end, block: address, is_reported: false });
+        blocks.insert(address, block(span.end - address));
     }
 
     pub fn unmap_blocks(&mut self, span: &Span, blocks: &mut Blocks) {
         let unmapped = self.mapped.extract_if(span.clone(), |_, _| true);
-        unmapped.filter_map(|(_, mapped)| mapped.block).for_each(|address| blocks.remove(address));
+        unmapped.for_each(|(_, mapped)| blocks.remove(mapped.block));
     }
 
     /// The mappings in `heap` have turned out to be an arena's. Only a block that was reported there is real.
     pub fn forget_mappings(&mut self, heap: &Span, blocks: &mut Blocks) {
         let guesses =
             self.mapped.extract_if(heap.clone(), |_, _| true).filter(|(_, mapped)| !mapped.is_reported);
-        guesses.filter_map(|(_, mapped)| mapped.block).for_each(|address| blocks.remove(address));
+        guesses.for_each(|(_, mapped)| blocks.remove(mapped.block));
     }
 
     /// Whether a new block has a mapping of its own, which then stands or falls with it.
@@ -88,17 +82,17 @@ impl Sampling {
         else {
             return false;
         };
-        if std::mem::replace(&mut mapped.is_reported, true) && mapped.block != Some(address) {
+        if std::mem::replace(&mut mapped.is_reported, true) && mapped.block != address {
             // With a second block, it is an arena's.
             self.mapped.remove(&start);
             return false;
         }
-        mapped.block.replace(address).into_iter().for_each(|earlier| blocks.remove(earlier));
+        blocks.remove(std::mem::replace(&mut mapped.block, address));
         true
     }
 
     fn is_mapped(&self, address: Address) -> bool {
-        self.mapped.range(..address).next_back().is_some_and(|(_, mapped)| mapped.block == Some(address))
+        self.mapped.range(..address).next_back().is_some_and(|(_, mapped)| mapped.block == address)
     }
 
     /// Whether a block is sure to be live.

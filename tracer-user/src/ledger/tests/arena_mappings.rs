@@ -6,7 +6,7 @@ fn census(heaps: Vec<Span>) -> Census {
     Census { arenas: Some(vec![Arena { heaps, free: Vec::new() }]), ..Census::default() }
 }
 
-fn map_as_block(span: Span, by: Option<By>) -> [Change; 2] {
+fn map_as_block(span: Span, by: By) -> [Change; 2] {
     let mapped =
         Change::Mapped { span: span.clone(), backing: Backing::Anonymous, mapper: Mapper::Allocator };
     [mapped, Change::BlockMapped { span, by }]
@@ -16,8 +16,8 @@ fn map_as_block(span: Span, by: Option<By>) -> [Change; 2] {
 fn a_mapping_that_a_census_finds_in_an_arena_is_no_block() {
     let mut subject = Subject::new();
     subject.apply([Change::WindowOpened, Change::WindowClosed]);
-    subject.apply(map_as_block(pages(0, 4), Some(by(1, 1))));
-    subject.apply(map_as_block(pages(4, 4), Some(by(1, 2))));
+    subject.apply(map_as_block(pages(0, 4), by(1, 1)));
+    subject.apply(map_as_block(pages(4, 4), by(1, 2)));
     subject.apply([Change::Census(Box::new(census(vec![pages(0, 4)])))]);
     assert_eq!(subject.stacks(), [(2, 4 * PAGE_SIZE - 16)]);
 }
@@ -26,7 +26,7 @@ fn a_mapping_that_a_census_finds_in_an_arena_is_no_block() {
 fn a_mapping_with_two_blocks_keeps_both() {
     let mut subject = Subject::new();
     subject.apply([Change::WindowOpened]);
-    subject.apply(map_as_block(pages(0, 4), None));
+    subject.apply(map_as_block(pages(0, 4), by(1, 1)));
     let block =
         |stack| Change::Allocated { address: pages(stack, 1).start + 16, size: 100, by: by(1, stack as u32) };
     subject.apply([1, 2, 3].map(block));
