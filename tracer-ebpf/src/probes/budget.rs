@@ -53,6 +53,12 @@ pub fn heap_hit(target: &Target, site: Site) -> u64 {
     spend(target, gate, if site.is_single_stepped() { step_ns } else { hit_ns })
 }
 
+/// `window` has the low bits of its number.
+#[inline(always)]
+pub fn is_open(target: &Target, window: u32) -> bool {
+    window != 0 && gate(target).is_some_and(|gate| gate.window as u32 == window)
+}
+
 /// A forked child has copies of its parent's breakpoints. Its hits run no program and so cannot be metered: the
 /// parent pays for the time that the keeper needs to take them out.
 #[inline(always)]

@@ -55,7 +55,8 @@ fn report(context: &RawTracePointContext, target: &'static mut Target, start: Cu
     if error & fault::PRESENT != 0 {
         record.header.flags |= flag::PRESENT;
     }
-    if traced.is_in_allocator(start.sp) {
+    // Once the call's window has ended, its exit may have passed unseen.
+    if traced.is_in_allocator(start.sp) && budget::is_open(traced.target, traced.thread.call.window) {
         record.header.flags |= flag::IN_ALLOCATOR;
     } else {
         record.stack = stack::capture(&record.header, &mut traced, start);

@@ -25,7 +25,7 @@ pub fn try_probes() -> Result<Trials> {
     let (mut loaded, _streams) = Loaded::load(true)?;
     Ok(Trials {
         syscall_ns: loaded.prices.syscall_ns,
-        hit_ns: loaded.own_probe.is_some().then(|| loaded.prices.hit_ns as u32),
+        hit_ns: loaded.own_probe.is_some().then_some(loaded.prices.hit_ns as u32),
         has_multi: loaded.keeper.as_mut().map_or(Ok(false), Keeper::has_multi)?,
     })
 }
