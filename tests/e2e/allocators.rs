@@ -55,6 +55,11 @@ macro_rules! preloaded_allocators {
             }
 
             #[test]
+            fn no_probe_lies_where_a_patcher_would_copy_it() {
+                trace(&mut preloaded(Workload::Heads, $library), EXACT);
+            }
+
+            #[test]
             fn a_sampled_leak_and_its_control() {
                 check_sampled($library);
             }

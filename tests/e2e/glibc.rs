@@ -43,6 +43,11 @@ macro_rules! releases {
             }
 
             #[test]
+            fn no_probe_lies_where_a_patcher_would_copy_it() {
+                run("heads.c", |command| drop(trace(command, &["--mode", "exact"])));
+            }
+
+            #[test]
             fn every_entry_point() {
                 run("entry_points.c", |command| check_entry_points(command, true));
             }

@@ -27,8 +27,11 @@ fn judge(target: &mut Target, options: &[&str], seconds_after: u64) -> (Option<i
     tracer.signal(Signal::SIGINT);
     let output = tracer.wait();
     let report = Report::parse(&output.stdout, &output.stderr);
-    let replayed = leakbpf().args(["report", "--format", "json"]).arg(recording).output().unwrap();
+    let replayed = leakbpf().args(["report", "--format", "json"]).arg(&recording).output().unwrap();
     assert_eq!(Report::of_success(&replayed).jobs, report.jobs);
+    let compared = leakbpf().args(["diff", "--format", "json"]).args([&recording; 2]).output().unwrap();
+    let compared: Value = serde_json::from_slice(&compared.stdout).unwrap();
+    assert_eq!(compared["after"]["verdict"] == "leak", output.status.code() == Some(3));
     (output.status.code(), report, std::fs::read_to_string(text).unwrap())
 }
 
@@ -129,4 +132,50 @@ fn hundreds_of_workers_are_all_watched_by_few_threads_and_few_get_probes() {
     let traced = report.processes.iter().filter(|process| process.rest["traced"] == true).count();
     assert!(most < 50 && traced <= 32, "{most} threads, {traced} traced");
     assert_eq!((report.processes.len(), number(&report.jobs[0], "end_processes")), (501, 501));
+}
+
+#[test]
+fn workers_of_a_large_job_that_grow_only_by_copying_get_probes() {
+    let (status, report, text) = judge(&mut start(&["copying", "20"]), &[], 12);
+    assert!(status == Some(3) && report.processes[0].sites[0].passes_through("copy_slowly"), "{text}");
+}
+
+#[test]
+fn a_job_that_starts_its_workers_one_by_one_and_finishes_is_no_leak() {
+    let mut command = leakbpf();
+    command.args(["--format", "json", "--fail-on-leak", "--"]).arg(Workload::Job.path()).arg("finishing");
+    assert_eq!(Report::of_success(&command.output().unwrap()).jobs[0]["verdict"], "inconclusive");
+}
+
+#[test]
+fn a_suppressed_leak_in_a_child_is_none_of_its_job() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "leak\n").unwrap();
+    let mut target = start(&["leaking"]);
+    let tracer = Tracer::attach(&[&target], &["--suppressions", file.path().to_str().unwrap()]);
+    target.go();
+    std::thread::sleep(Duration::from_secs(5));
+    let job = &tracer.stop().jobs[0];
+    assert!(job["verdict"] == "stable" && job["reason"].to_string().contains("suppressed"), "{job}");
+}
+
+#[test]
+fn a_scripts_real_program_is_traced_from_its_start_after_many_small_commands() {
+    let mut command = leakbpf();
+    let script = "for turn in $(seq 200); do /bin/true; done; $0 spike; true";
+    command.args(["--format", "json", "--", "sh", "-c", script]).arg(Workload::Hog.path());
+    let report = Report::of_success(&command.output().unwrap());
+    let hog = report.processes.iter().find(|process| process.comm == "hog").unwrap();
+    assert!(hog.rss_start_bytes == 0 && number(&report.jobs[0], "untraced_processes") > 100);
+}
+
+#[test]
+fn the_siblings_of_a_tracer_that_runs_inside_its_job_are_covered() {
+    let inner = r#"sleep 60 & "$0" --format json -d 0.5 -p $PPID; kill $!"#;
+    let mut command = std::process::Command::new("sh");
+    command.args(["-c", r#"sh -c "$1" "$0"; true"#]).arg(leakbpf().get_program()).arg(inner);
+    let report = Report::of_success(&command.output().unwrap());
+    let mut names: Vec<&str> = report.processes.iter().map(|process| process.comm.as_str()).collect();
+    names.sort_unstable();
+    assert_eq!(names, ["sh", "sleep"]);
 }

@@ -74,6 +74,7 @@ workloads! {
     Hooked: "gcc" "hooked.c" "-shared -fPIC",
     Awkward: "g++" "awkward.cpp" "",
     ReusedPid: "gcc" "reused_pid.c" "",
+    Heads: "gcc" "heads.c" "",
     Patcher: "gcc" "patcher.c" "",
     Job: "gcc" "job.c" "",
     OwnCode: "gcc" "own_code.c" "",

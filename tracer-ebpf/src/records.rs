@@ -173,6 +173,7 @@ pub struct Exec {
     /// The process that it was until now. After `vfork`, that is the parent.
     pub previous_pid: u32,
     pub previous_image: u32,
+    pub job: u64,
     /// The address of the program's first executable segment.
     pub code_start: u64,
     /// The first instruction: the entry point of the dynamic loader, if there is one.

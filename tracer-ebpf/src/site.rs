@@ -50,7 +50,8 @@ pub struct Epilogue {
     pub saved: [u8; 3],
 }
 
-/// From the lowest bit: the signature in 4 bits, single-stepping in 1, the epilogue in 17, and the frame's words.
+/// From the lowest bit: the signature in 4 bits, single-stepping in 1, the epilogue or the arguments in 17,
+/// and the frame's words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Site(pub u32);
 
@@ -66,6 +67,19 @@ impl Site {
     pub fn with(self, Epilogue { condition, result, saved: [first, second, third] }: Epilogue) -> Self {
         let fields = [(condition, 5), (result, 9), (first, 13), (second, 16), (third, 19)];
         Self(fields.into_iter().fold(self.0, |bits, (value, shift)| bits | u32::from(value) << shift))
+    }
+
+    /// For each argument, the position in `pt_regs` of the register that it has been moved to, if it has.
+    pub fn with_arguments(self, moved: [Option<u8>; 3]) -> Self {
+        let field = |(position, shift): (Option<u8>, u32)| {
+            position.map_or(0, |position| u32::from(position + 1) << shift)
+        };
+        Self(self.0 | moved.into_iter().zip([5, 9, 13]).map(field).sum::<u32>())
+    }
+
+    #[inline(always)]
+    pub fn moved_argument(self, index: u32) -> Option<u8> {
+        self.field(5 + 4 * index, 4).checked_sub(1)
     }
 
     #[inline(always)]

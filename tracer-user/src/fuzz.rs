@@ -67,9 +67,16 @@ fn elf(bytes: &[u8]) {
 }
 
 fn code(bytes: &[u8]) {
-    let offset =
-        arch::prologue::probe_place(bytes, arch::prologue::Needs { arguments: 1, ignores_null: true }).offset;
-    assert!(offset <= bytes.len() as u64, "a probe would lie outside its function");
+    let needs = arch::prologue::Needs {
+        arguments: 1,
+        is_release: bytes.len().is_multiple_of(2),
+        fails_with_null: true,
+    };
+    let places = arch::prologue::probe_places(bytes, 0, needs, &|_| None);
+    assert!(
+        places.iter().all(|place| place.at <= bytes.len() as u64),
+        "a probe would lie outside its function"
+    );
     let exits = arch::flow::exits(bytes, 0);
     assert!(exits.returns.iter().all(|at| *at < bytes.len() as u64));
     exits.returns.iter().take(4).for_each(|at| _ = arch::last_branch::find(bytes, 0, *at, &[]));

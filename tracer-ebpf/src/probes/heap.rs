@@ -46,6 +46,12 @@ fn place<'a>(context: &ProbeContext) -> (&'a Registers, Site) {
     unsafe { (&*context.regs.cast(), Site(bpf_get_attach_cookie(context.regs.cast()) as u32)) }
 }
 
+/// The verifier allows only fixed offsets into a context.
+#[inline(always)]
+fn register(registers: &Registers, position: u8) -> u64 {
+    kernel::read(core::ptr::from_ref(registers) as u64 + 8 * u64::from(position))
+}
+
 /// With the terminator. A string of more than 64 KiB counts as that long.
 #[inline(always)]
 fn string_size(text: u64) -> u64 {
@@ -80,6 +86,9 @@ fn enter(registers: &Registers, site: Site) {
     let Some(target) = targets::current_target() else { return };
     let window = budget::heap_hit(target, site) as u32;
     let [first, second, third] = registers.arguments();
+    let argument =
+        |index, unmoved| site.moved_argument(index).map_or(unmoved, |position| register(registers, position));
+    let (first, second, third) = (argument(0, first), argument(1, second), argument(2, third));
     if site.is(Free) {
         // It is reported before it happens, as afterwards another thread may get the address.
         if first != 0 && window != 0 {
@@ -146,9 +155,7 @@ fn leave(registers: &Registers, site: Site) {
     traced.thread.call.sp = 0;
     let (returned, argument) = (registers.return_value(), registers.arguments()[0]);
     let result = match () {
-        _ if site.is(LastBranch) => {
-            kernel::read(core::ptr::from_ref(registers) as u64 + 8 * u64::from(site.epilogue().result))
-        }
+        _ if site.is(LastBranch) => register(registers, site.epilogue().result),
         _ if site.is(Return) => returned,
         _ => argument,
     };

@@ -69,7 +69,14 @@ fn process_fork(context: RawTracePointContext) {
 
 #[raw_tracepoint(tracepoint = "sched_process_exec")]
 fn process_exec(context: RawTracePointContext) {
-    let Some(target) = targets::current_target() else { return };
+    let Some(target) = targets::find(kernel::current_ids().0) else { return };
+    if !jobs::admit_program(
+        target,
+        field!(kernel::current_task(), task_mm, mm_exe_file, file_inode, inode_number),
+    ) {
+        return;
+    }
+    target.is_dormant = 0;
     // A thread that calls exec takes over the id of the main thread.
     let (old_id, new_id): (u32, u32) = (context.arg(1), kernel::current_ids().1);
     let _ = THREADS.remove(old_id);
@@ -87,6 +94,7 @@ fn process_exec(context: RawTracePointContext) {
         header: header(target, pid, kind::EXEC),
         previous_pid,
         previous_image,
+        job: target.job.into(),
         code_start: field!(memory, mm_start_code),
         entry: kernel::user_registers().instruction_pointer(),
         name: kernel::current_name(),

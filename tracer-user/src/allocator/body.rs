@@ -5,6 +5,7 @@ use std::ops::Range;
 use tracer_ebpf::site::Signature;
 
 use crate::arch::flow;
+use crate::arch::prologue::Onward;
 use crate::stacks::{Callee, Module};
 
 const MAX_PARTS: usize = 512;
@@ -75,6 +76,24 @@ impl<'a> Explorer<'a> {
             }
         }
         body
+    }
+
+    /// What a jump to `address` leads to.
+    pub fn onward(&self, address: u64) -> Option<Onward<'a>> {
+        match self
+            .module
+            .callee(flow::Destination::Address(address))
+            .filter(|callee| !self.is_copier(callee))?
+        {
+            Callee::Own(target) if self.entries.contains(&target) => Some(Onward::EntryPoint),
+            Callee::Own(target) => {
+                let part = self
+                    .part_at(target)
+                    .filter(|part| part.start == target && self.module.is_function_start(target))?;
+                Some(Onward::Internal(target, self.module.contents(&part)?))
+            }
+            _ => None,
+        }
     }
 
     fn is_copier(&self, callee: &Callee) -> bool {

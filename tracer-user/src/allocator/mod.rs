@@ -11,7 +11,7 @@ use crate::arch::last_branch;
 use crate::arch::prologue::{self, Needs};
 use crate::ids::FileOffset;
 use crate::stacks::{Function, Module};
-use body::{Body, Explorer};
+use body::Explorer;
 
 /// A prefix is in use if `malloc` and `free` are defined with it.
 const PREFIXES: [&str; 5] = ["", "je_", "_rjem_", "tc_", "mi_"];
@@ -107,7 +107,11 @@ fn needs(signature: Signature) -> Needs {
         Realloc | Calloc | Memalign | Strndup | NewArray => 2,
         ReallocArray | PosixMemalign => 3,
     };
-    Needs { arguments, ignores_null: signature == Free }
+    Needs {
+        arguments,
+        is_release: signature == Free,
+        fails_with_null: !matches!(signature, Free | PosixMemalign | Realloc | ReallocArray),
+    }
 }
 
 impl Allocator {
@@ -146,7 +150,7 @@ impl Allocator {
         let explorer =
             Explorer::new(module, found.iter().map(|(_, function)| function.addresses.start).collect());
         for ((rank, signature), function) in &found {
-            allocator.add(module, function, *rank, *signature, explorer.explore(&function.addresses));
+            allocator.add(module, function, *rank, *signature, &explorer);
         }
         allocator.probed_code.sort_by_key(|part| (part.start, part.end));
         allocator.probed_code.dedup();
@@ -158,17 +162,30 @@ impl Allocator {
         allocator.points.dedup_by_key(|point| (point.signature, point.at));
         for ProbePoint { signature, site, at, rank } in &allocator.points {
             log::debug!(
-                "{name} at {:#x}: {signature:?} of rank {rank}, single-stepped: {}",
+                "{name} at {:#x}: {signature:?} of rank {rank}, near a start: {}, single-stepped: {}",
                 at.0,
+                found
+                    .iter()
+                    .filter_map(|(_, function)| module.file_offset(function.addresses.start))
+                    .any(|start| at.0.wrapping_sub(start.0) < prologue::PATCHED_BYTES),
                 site.is_single_stepped()
             );
         }
         Some(allocator)
     }
 
-    fn add(&mut self, module: &Module, function: &Function, rank: usize, signature: Signature, body: Body) {
-        let place = prologue::probe_place(function.code, needs(signature));
-        let entry = function.addresses.start + place.offset;
+    fn add(
+        &mut self,
+        module: &Module,
+        function: &Function,
+        rank: usize,
+        signature: Signature,
+        explorer: &Explorer,
+    ) {
+        let body = explorer.explore(&function.addresses);
+        let onward = |address| explorer.onward(address);
+        let entries =
+            prologue::probe_places(function.code, function.addresses.start, needs(signature), &onward);
         let part_with = |address| body.parts.iter().find(|part| part.contains(&address));
         let plain = |address, signature, frame_bytes| {
             let code = part_with(address).and_then(|part| module.contents(&(address..part.end)));
@@ -178,20 +195,27 @@ impl Allocator {
                 Site::new(signature, frame_bytes, !prologue::starts_emulated(code.unwrap_or_default())),
             )
         };
-        // Not where a patcher writes, nor ahead of the entry's probe.
-        let early =
-            function.addresses.start..=entry.max(function.addresses.start + prologue::PATCHED_BYTES + 4);
+        // Not where a patcher writes, even after a landing instruction, nor where an entry's probe is.
+        let patched = function.addresses.start..function.addresses.start + prologue::PATCHED_BYTES + 4;
         let cheaper = |address| {
             let part = part_with(address)?;
             let last_branch::LastBranch { at, frame_bytes, epilogue } =
                 last_branch::find(module.contents(part)?, part.start, address, &body.joins)?;
             let site = Site::new(Signature::LastBranch, frame_bytes, false).with(epilogue);
-            (!early.contains(&at)).then_some((at, Signature::LastBranch, site))
+            (!patched.contains(&at) && entries.iter().all(|entry| entry.at != at)).then_some((
+                at,
+                Signature::LastBranch,
+                site,
+            ))
         };
         let exits = body.exits.iter().filter(|_| signature != Free).map(|&(address, exit)| {
             (exit == Return).then(|| cheaper(address)).flatten().unwrap_or_else(|| plain(address, exit, 0))
         });
-        for (address, signature, site) in exits.chain([plain(entry, signature, place.frame_bytes)]) {
+        let entries = entries.iter().map(|place| {
+            let (address, signature, site) = plain(place.at, signature, place.frame_bytes);
+            (address, signature, site.with_arguments(place.moved))
+        });
+        for (address, signature, site) in exits.chain(entries) {
             self.points.extend(module.file_offset(address).map(|at| ProbePoint {
                 signature,
                 site,

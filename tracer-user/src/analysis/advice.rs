@@ -129,6 +129,12 @@ HeapProbes::On { late_us, .. } if *late_us > 0 => notes.push(format!(
         )),
         _ => {}
     }
+    if report.unseen_bytes > 0 {
+        notes.push(format!(
+            "Its job had started too many processes to trace this one from its start. The {} that it had by then have no stacks; --mode exact traces every start.",
+            Bytes(report.unseen_bytes)
+        ));
+    }
     if let HeapProbes::On { left_out: Some(reason), .. } = &latest.heap_probes {
         notes.push(format!("One allocator got no probes: {reason}."));
     }

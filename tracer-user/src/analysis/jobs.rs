@@ -61,19 +61,26 @@ impl JobHistory {
         let job = Some(&self.latest).filter(|job| job.has_descendants)?;
         let (first, last) = (self.samples.first()?, self.samples.last()?);
         let members: Vec<_> = processes.iter().filter(|process| process.job == Some(job.pid)).collect();
+        let suppressed = members.iter().flat_map(|process| &process.sites).filter(|site| site.suppressed);
+        let suppressed_rate: i64 = suppressed.map(|site| site.growth_bytes_per_s.max(0)).sum();
         let committed = self.series(|sample| sample.committed as f64);
         let total = trend::classify(&committed, NOISE);
         let count = trend::classify(&self.series(|sample| sample.processes.into()), PROCESS_NOISE);
 
         let living = || members.iter().filter(|process| process.ended.is_none());
         let members_rate = living().map(|process| process.climb() as f64).sum::<f64>();
-        let is_unexplained = total.is_growing() && members_rate < total.rate / 2.0;
+        let is_unexplained = total.is_growing()
+            && total.rise >= NOTABLE
+            && members_rate + (suppressed_rate as f64) < total.rate / 2.0;
         let suspects =
             members.iter().filter(|process| process.verdict < Verdict::Plateau || process.is_climbing);
         let worst = suspects.min_by_key(|process| (process.verdict, -process.growth_bytes_per_s));
         let worst = worst.filter(|worst| worst.verdict == Verdict::Leak || !is_unexplained);
 
-        let piles_up = is_unexplained && count.is_growing();
+        // A job that has finished its work has ended its workers too.
+        let has_finished = living().next().is_none()
+            && members.iter().any(|process| process.pid == job.pid && process.exit_code == Some(0));
+        let piles_up = is_unexplained && count.is_growing() && !has_finished;
         let (verdict, reason) = match worst {
             _ if piles_up => (
                 Verdict::Leak,
@@ -86,6 +93,14 @@ impl JobHistory {
                 ),
             ),
             Some(worst) => (worst.verdict, format!("The worst is {} (pid {}).", worst.comm, worst.pid)),
+            None if total.is_growing() && suppressed_rate > 0 && !is_unexplained => {
+                (Verdict::Stable, "Apart from suppressed sites, its total is not growing.".into())
+            }
+            None if is_unexplained && has_finished => (
+                Verdict::Inconclusive,
+                "Its total grew until it finished. That is a leak only if more work would take more memory."
+                    .into(),
+            ),
             None => by_total(&committed, &total),
         };
         Some(JobReport {
@@ -94,14 +109,18 @@ impl JobHistory {
             comm: job.name.clone(),
             verdict,
             reason,
-            growth_bytes_per_s: if total.is_growing() { total.rate } else { members_rate } as i64,
+            growth_bytes_per_s: if total.is_growing() && verdict != Verdict::Stable {
+                total.rate
+            } else {
+                members_rate
+            } as i64,
             start_bytes: first.resident,
             end_bytes: last.resident,
             start_processes: first.processes,
             end_processes: last.processes,
             untraced_processes: job.untraced,
             overhead_percent: (job.time_share * 1e4).round() / 1e2,
-            is_own_cause: piles_up || (worst.is_none() && total.is_growing() && total.rise >= NOTABLE),
+            is_own_cause: piles_up || (worst.is_none() && is_unexplained),
         })
     }
 }

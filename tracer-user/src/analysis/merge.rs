@@ -108,7 +108,7 @@ fn mark_passing(processes: &mut [ProcessReport]) {
         process.is_passing = process.verdict == Verdict::Inconclusive
             && !process.is_suspect()
             && process.duration_s < longest / 2.0
-            && process.telling().held_bytes() < NOTABLE_HELD
+            && process.telling().held_bytes() + process.unseen_bytes < NOTABLE_HELD
             && process.peak.rss_bytes.saturating_sub(process.rss_start_bytes) < NOTABLE_RISE;
     }
 }
@@ -203,7 +203,7 @@ impl Merger {
                 process.is_passing,
                 process.verdict,
                 -process.growth_bytes_per_s,
-                Reverse(process.telling().held_bytes()),
+                Reverse(process.telling().held_bytes() + process.unseen_bytes),
                 Reverse(process.rss_end_bytes),
             )
         });

@@ -104,6 +104,7 @@ fn process(
         pid: latest.id.pid,
         ppid: latest.context.ppid,
         job: latest.context.job,
+        unseen_bytes: if latest.context.is_traced_late { account.start.anonymous } else { 0 },
         start_ticks: latest.context.start_ticks,
         comm: latest.name.clone(),
         labels: latest.context.labels.clone(),

@@ -128,6 +128,9 @@ pub struct ProcessReport {
     pub ppid: Option<Pid>,
     /// The target that it is, or descends from.
     pub job: Option<Pid>,
+    /// What it took during the trace before it had probes.
+    #[serde(skip)]
+    pub unseen_bytes: u64,
     #[serde(skip)]
     pub start_ticks: u64,
     pub comm: String,

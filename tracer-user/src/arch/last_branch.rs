@@ -5,13 +5,8 @@ use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, OpKind, 
 use tracer_ebpf::site::{Epilogue, Site};
 
 use super::prologue::starts_emulated;
-use super::writes;
+use super::{REGISTERS, copied_register, writes};
 
-/// In the order of `pt_regs`.
-const REGISTERS: [Register; 15] = {
-    use Register::*;
-    [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
-};
 /// In the order of [`Epilogue::saved`].
 const UNWOUND: [Register; 3] = [Register::RBP, Register::RBX, Register::R13];
 
@@ -60,9 +55,7 @@ pub fn find(code: &[u8], start: u64, return_at: u64, entered_at: &[u64]) -> Opti
             }
         }
         if writes(instruction, result) {
-            let is_copy = matches!(instruction.code(), Code::Mov_rm64_r64 | Code::Mov_r64_rm64)
-                && (instruction.op0_kind(), instruction.op1_kind()) == (OpKind::Register, OpKind::Register);
-            result = is_copy.then(|| instruction.op1_register())?;
+            result = copied_register(instruction)?;
         }
     }
     None

@@ -7,7 +7,7 @@ pub mod last_branch;
 pub mod object;
 pub mod prologue;
 
-use iced_x86::{Instruction, InstructionInfoFactory, OpAccess, Register};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, OpAccess, OpKind, Register};
 
 pub const ELF_MACHINE: u16 = ::object::elf::EM_X86_64;
 /// What a probe or a debugger puts in place of an instruction's first byte.
@@ -34,6 +34,19 @@ pub fn stop_at(thread: nix::unistd::Pid, address: Option<u64>) -> nix::Result<()
 
 pub fn instruction_pointer(registers: &libc::user_regs_struct) -> u64 {
     registers.rip
+}
+
+/// In the order of `pt_regs`.
+const REGISTERS: [Register; 15] = {
+    use Register::*;
+    [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI]
+};
+
+/// If an instruction only copies one whole register to another, the source.
+fn copied_register(instruction: &Instruction) -> Option<Register> {
+    let is_copy = matches!(instruction.code(), Code::Mov_rm64_r64 | Code::Mov_r64_rm64)
+        && (instruction.op0_kind(), instruction.op1_kind()) == (OpKind::Register, OpKind::Register);
+    is_copy.then(|| instruction.op1_register())
 }
 
 /// Whether an instruction may change any part of a 64-bit register.

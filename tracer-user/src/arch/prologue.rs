@@ -1,7 +1,7 @@
-//! Chooses the instruction of a function on which to put its probe.
+//! Chooses the instructions of a function on which to put its entry probes.
 //!
-//! A later instruction serves as well as the entry if every call that matters reaches it exactly once, with its
-//! arguments as they were. Two things make one better:
+//! Later instructions serve as well as the entry if every call that matters reaches one of them, with its arguments
+//! still in registers. Two things make one better:
 //!
 //! - It lies beyond the first bytes, which a hot patcher overwrites with a jump and may copy elsewhere. A copy of a
 //!   breakpoint kills the program that runs it.
@@ -10,10 +10,11 @@
 use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use tracer_ebpf::site::Site;
 
-use super::writes;
+use super::{REGISTERS, copied_register, writes};
 
 const ARGUMENTS: [Register; 3] = [Register::RDI, Register::RSI, Register::RDX];
 const MAX_SKIPPED: usize = 32;
+const MAX_BRANCHES: u32 = 4;
 /// The longest usual patch is an indirect jump with its pointer.
 pub const PATCHED_BYTES: u64 = 14;
 
@@ -22,49 +23,215 @@ pub const PATCHED_BYTES: u64 = 14;
 pub struct Needs {
     /// How many leading arguments it reads.
     pub arguments: usize,
-    /// Calls whose first argument is null may pass it by.
-    pub ignores_null: bool,
+    /// It frees its first argument. A null one may pass the probe by, and no call may meet two probes.
+    pub is_release: bool,
+    /// A call that returns zero has failed, and may pass the probe by.
+    pub fails_with_null: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Place {
-    pub offset: u64,
+    pub at: u64,
     /// How far the stack pointer has moved since the entry.
     pub frame_bytes: u16,
+    /// For each argument that has left its register, the position of another that has it.
+    pub moved: [Option<u8>; 3],
 }
 
-/// Where to probe `function`, which is the whole of its code.
-pub fn probe_place(function: &[u8], needs: Needs) -> Place {
+/// What a jump out of a function leads to.
+pub enum Onward<'a> {
+    /// It has probes of its own.
+    EntryPoint,
+    /// The address and the code of a function that nothing can patch by name.
+    Internal(u64, &'a [u8]),
+}
+
+/// Where to probe `function`, which is the whole of its code and lies at `start`.
+pub fn probe_places<'a>(
+    function: &[u8],
+    start: u64,
+    needs: Needs,
+    onward: &dyn Fn(u64) -> Option<Onward<'a>>,
+) -> Vec<Place> {
     let instructions: Vec<Instruction> =
-        Decoder::new(64, function, DecoderOptions::NONE).into_iter().collect();
+        Decoder::with_ip(64, function, start, DecoderOptions::NONE).into_iter().collect();
     // Kernels that enforce branch targets need it to stay in place, and patchers leave it too.
     let landing = instructions.first().filter(|first| first.code() == Code::Endbr64);
-    let entry = Place { offset: landing.map_or(0, Instruction::next_ip), frame_bytes: 0 };
-    let (mut best, mut frame_bytes) = (((false, false, false), entry), 0);
-    for (index, instruction) in instructions.iter().enumerate().take(MAX_SKIPPED) {
-        if index > 0 && is_branch_target(&instructions, instruction.ip()) {
-            break;
+    let entry = landing.map_or(start, Instruction::next_ip);
+    let search = |safe_from| Search { instructions: &instructions, needs, safe_from, onward };
+    let state = State { frame_bytes: 0, holders: ARGUMENTS.map(bit) };
+    let early = || {
+        let places = search(0).cover(0, state, 0)?;
+        places
+            .iter()
+            .all(|place| starts_emulated(&function[place.at.wrapping_sub(start) as usize..]))
+            .then_some(places)
+    };
+    (search(entry.saturating_add(PATCHED_BYTES)).cover(0, state, MAX_BRANCHES).or_else(early))
+        .unwrap_or_else(|| vec![Place { at: entry, ..Place::default() }])
+}
+
+fn bit(register: Register) -> u16 {
+    REGISTERS.iter().position(|known| *known == register).map_or(0, |position| 1 << position)
+}
+
+/// Along one path.
+#[derive(Clone, Copy)]
+struct State {
+    frame_bytes: u16,
+    /// For each argument, a bit for each register that has it.
+    holders: [u16; 3],
+}
+
+impl State {
+    fn after(self, instruction: &Instruction) -> Option<Self> {
+        let frame_bytes = self.frame_bytes.checked_add(stack_growth(instruction)?)?;
+        let written: u16 =
+            REGISTERS.into_iter().filter(|register| writes(instruction, *register)).map(bit).sum();
+        let source = copied_register(instruction).map_or(0, bit);
+        let holders =
+            self.holders.map(|bits| if bits & source != 0 { bits | written } else { bits & !written });
+        (frame_bytes % 8 == 0 && frame_bytes <= Site::MAX_FRAME_BYTES)
+            .then_some(Self { frame_bytes, holders })
+    }
+
+    fn place(self, at: u64, needs: Needs) -> Option<Place> {
+        let mut moved = [None; 3];
+        for (index, bits) in self.holders.into_iter().enumerate().take(needs.arguments) {
+            (bits != 0).then_some(())?;
+            moved[index] = (bits & bit(ARGUMENTS[index]) == 0).then_some(bits.trailing_zeros() as u8);
         }
-        // Beyond it, calls with a null pointer cost no trap at all.
-        let is_null_check =
-            needs.ignores_null && index > 0 && leaves_if_null(&instructions[index - 1], instruction);
-        let is_emulated = is_emulated(instruction);
-        let merit = (instruction.ip() >= entry.offset + PATCHED_BYTES, is_emulated, !is_null_check);
-        if (is_emulated || (merit.0 && is_plain(instruction))) && merit > best.0 {
-            best = (merit, Place { offset: instruction.ip(), frame_bytes });
-        }
-        match stack_growth(instruction).and_then(|growth| frame_bytes.checked_add(growth)) {
-            Some(total)
-                if total % 8 == 0
-                    && total <= Site::MAX_FRAME_BYTES
-                    && (is_null_check || keeps_arguments(instruction, needs)) =>
-            {
-                frame_bytes = total
+        Some(Place { at, frame_bytes: self.frame_bytes, moved })
+    }
+}
+
+struct Search<'a, 'b> {
+    instructions: &'b [Instruction],
+    needs: Needs,
+    /// No place is before this address.
+    safe_from: u64,
+    onward: &'b dyn Fn(u64) -> Option<Onward<'a>>,
+}
+
+impl Search<'_, '_> {
+    /// Places of which every call that comes to the instruction `first` meets one. It may follow so many `branches`.
+    fn cover(&self, first: usize, mut state: State, branches: u32) -> Option<Vec<Place>> {
+        let mut best: Option<(bool, Place)> = None;
+        for (index, instruction) in self.instructions.iter().enumerate().skip(first).take(MAX_SKIPPED) {
+            if index > first && self.jumps_to(instruction.ip()).next().is_some() {
+                break;
             }
-            _ => break,
+            // Beyond it, calls with a null pointer cost no trap at all.
+            let is_null_check = self.needs.is_release
+                && index > first
+                && state.holders[0] & bit(ARGUMENTS[0]) != 0
+                && leaves_if_null(&self.instructions[index - 1], instruction);
+            if let Some(place) =
+                state.place(instruction.ip(), self.needs).filter(|place| place.at >= self.safe_from)
+            {
+                match is_emulated(instruction) {
+                    true if !is_null_check => return Some(vec![place]),
+                    true => best = Some((true, place)),
+                    false if is_plain(instruction) => best = best.or(Some((false, place))),
+                    false => {}
+                }
+            }
+            match (instruction.flow_control(), state.after(instruction)) {
+                (FlowControl::Next, Some(next)) => state = next,
+                _ if is_null_check => {}
+                (FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch, _) if best.is_none() => {
+                    return self.follow(index, state, branches.checked_sub(1)?);
+                }
+                _ => break,
+            }
+        }
+        best.map(|(_, place)| vec![place])
+    }
+
+    /// Covers each way on from the branch at `index`.
+    fn follow(&self, index: usize, state: State, branches: u32) -> Option<Vec<Place>> {
+        let branch =
+            self.instructions.get(index).filter(|branch| branch.op0_kind() == OpKind::NearBranch64)?;
+        let onto = |next: usize| match () {
+            _ if self.needs.fails_with_null && self.returns_null(next) => Some(Vec::new()),
+            _ if self.may_start_at(next, index) => self.cover(next, state, branches),
+            _ => None,
+        };
+        let mut places = match self.index_of(branch.near_branch64()) {
+            Some(target) => onto(target)?,
+            None => match (self.onward)(branch.near_branch64()).filter(|_| state.frame_bytes == 0)? {
+                Onward::EntryPoint => Vec::new(),
+                // Its other callers pass their arguments in the usual registers, and may have met a probe already.
+                Onward::Internal(address, code) => {
+                    let first = Decoder::new(64, code, DecoderOptions::NONE).decode();
+                    let serves = !self.needs.is_release && (is_emulated(&first) || is_plain(&first));
+                    vec![
+                        state
+                            .place(address, self.needs)
+                            .filter(|place| serves && place.moved == [None; 3])?,
+                    ]
+                }
+            },
+        };
+        if branch.flow_control() == FlowControl::ConditionalBranch {
+            places.extend(onto(index + 1)?);
+        }
+        Some(places)
+    }
+
+    fn index_of(&self, address: u64) -> Option<usize> {
+        self.instructions.iter().position(|instruction| instruction.ip() == address)
+    }
+
+    fn jumps_to(&self, address: u64) -> impl Iterator<Item = usize> {
+        let leads_there = move |jump: &Instruction| {
+            jump.op0_kind() == OpKind::NearBranch64 && jump.near_branch64() == address
+        };
+        (0..self.instructions.len()).filter(move |index| leads_there(&self.instructions[*index]))
+    }
+
+    /// Other paths may join the one from `branch` there, since the probes ignore a second entry of a call that
+    /// allocates. No call may come there twice.
+    fn may_start_at(&self, index: usize, branch: usize) -> bool {
+        let Some(instruction) = self.instructions.get(index).filter(|_| index > branch) else { return false };
+        let is_fallen_into = index - 1 != branch
+            && self.instructions[..index]
+                .iter()
+                .rfind(|earlier| earlier.mnemonic() != Mnemonic::Nop)
+                .is_none_or(|earlier| {
+                    !matches!(earlier.flow_control(), FlowControl::UnconditionalBranch | FlowControl::Return)
+                });
+        let mut others = self.jumps_to(instruction.ip()).filter(|jump| *jump != branch);
+        if self.needs.is_release {
+            !is_fallen_into && others.next().is_none()
+        } else {
+            // No loop goes through a jump that leaves the function.
+            let leaves =
+                instruction.is_jmp_short_or_near() && self.index_of(instruction.near_branch64()).is_none();
+            leaves || others.all(|jump| jump < index)
         }
     }
-    best.1
+
+    fn returns_null(&self, mut index: usize) -> bool {
+        let mut is_null = false;
+        for _ in 0..MAX_SKIPPED {
+            let Some(instruction) = self.instructions.get(index) else { break };
+            if writes(instruction, Register::RAX) {
+                is_null = instruction.mnemonic() == Mnemonic::Xor
+                    && instruction.op0_register() == Register::EAX
+                    && instruction.op1_register() == Register::EAX;
+            }
+            index = match instruction.flow_control() {
+                FlowControl::Return => return is_null,
+                FlowControl::Next => index + 1,
+                FlowControl::UnconditionalBranch => {
+                    self.index_of(instruction.near_branch64()).unwrap_or(usize::MAX)
+                }
+                _ => break,
+            };
+        }
+        false
+    }
 }
 
 /// Whether the kernel emulates the first instruction of `code`.
@@ -103,20 +270,10 @@ fn stack_growth(instruction: &Instruction) -> Option<u16> {
     }
 }
 
-/// Whether it falls through, and leaves alone what the probe reads.
-fn keeps_arguments(instruction: &Instruction, needs: Needs) -> bool {
-    instruction.flow_control() == FlowControl::Next
-        && !ARGUMENTS[..needs.arguments].iter().any(|register| writes(instruction, *register))
-}
-
 fn leaves_if_null(test: &Instruction, branch: &Instruction) -> bool {
     test.code() == Code::Test_rm64_r64
         && [test.op0_register(), test.op1_register()] == [ARGUMENTS[0]; 2]
         && matches!(branch.code(), Code::Je_rel8_64 | Code::Je_rel32_64)
-}
-
-fn is_branch_target(instructions: &[Instruction], offset: u64) -> bool {
-    instructions.iter().any(|jump| jump.op0_kind() == OpKind::NearBranch64 && jump.near_branch64() == offset)
 }
 
 #[cfg(test)]
@@ -137,23 +294,47 @@ mod tests {
     const MUL_RSI: &[u8] = &[0x48, 0xf7, 0xe6];
     const RET: &[u8] = &[0xc3];
 
-    const FREE: Needs = Needs { arguments: 1, ignores_null: true };
+    const FREE: Needs = Needs { arguments: 1, is_release: true, fails_with_null: false };
 
     fn reads(arguments: usize) -> Needs {
-        Needs { arguments, ignores_null: false }
+        Needs { arguments, is_release: false, fails_with_null: true }
+    }
+
+    fn places(code: &[&[u8]], needs: Needs) -> Vec<(u64, u16)> {
+        let places = probe_places(&code.concat(), 0, needs, &|_| None);
+        places.iter().map(|place| (place.at, place.frame_bytes)).collect()
     }
 
     fn choose(code: &[&[u8]], needs: Needs) -> u64 {
-        probe_place(&code.concat(), needs).offset
+        let [(at, _)] = places(code, needs)[..] else { panic!("it has no single place") };
+        at
     }
 
     #[test]
     fn the_site_is_beyond_the_bytes_that_a_patcher_takes_even_if_it_must_be_single_stepped() {
-        let place = |code: &[&[u8]]| probe_place(&code.concat(), reads(1));
         let start = [PUSH_R12, PUSH_RBP, SUB_RSP, MOV_RAX_RDI, MOV_RAX_RDI, TEST_RSI].concat();
-        assert_eq!(place(&[&start, TEST_RSI, JE_FAR]), Place { offset: 19, frame_bytes: 40 });
-        assert_eq!(place(&[&start, TEST_RSI, RET]), Place { offset: 16, frame_bytes: 40 });
-        assert_eq!(place(&[ENDBR64, &start, JE_FAR]), Place { offset: 20, frame_bytes: 40 });
+        assert_eq!(places(&[&start, TEST_RSI, JE_FAR], reads(1)), [(19, 40)]);
+        assert_eq!(places(&[&start, TEST_RSI, RET], reads(1)), [(16, 40)]);
+        assert_eq!(places(&[ENDBR64, &start, JE_FAR], reads(1)), [(20, 40)]);
+    }
+
+    #[test]
+    fn each_way_on_from_an_early_branch_has_a_site_unless_it_only_fails() {
+        let (skip_main, xor_eax) = (&[0x74, 14][..], &[0x31, 0xc0][..]);
+        let main = [TEST_RSI, TEST_RSI, TEST_RSI, TEST_RSI, PUSH_RBP, RET].concat();
+        assert_eq!(places(&[TEST_RSI, skip_main, &main, PUSH_R12, RET], reads(1)), [(19, 0), (17, 0)]);
+        assert_eq!(places(&[TEST_RSI, skip_main, &main, xor_eax, RET], reads(1)), [(17, 0)]);
+    }
+
+    #[test]
+    fn an_argument_is_followed_into_another_register_and_a_stub_into_its_target() {
+        let xor_edi = &[0x31, 0xff][..];
+        let code = [MOV_RAX_RDI, xor_edi, TEST_RSI, TEST_RSI, TEST_RSI, PUSH_RBP].concat();
+        let moved = Place { at: 14, frame_bytes: 0, moved: [Some(10), None, None] };
+        assert_eq!(probe_places(&code, 0, reads(1), &|_| None), [moved]);
+        assert_eq!(probe_places(JMP_FAR, 0, FREE, &|_| Some(Onward::EntryPoint)), []);
+        let inside = probe_places(JMP_FAR, 0, reads(2), &|address| Some(Onward::Internal(address, PUSH_RBP)));
+        assert_eq!(inside, [Place { at: 0x1005, ..Place::default() }]);
     }
 
     #[test]

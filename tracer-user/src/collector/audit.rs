@@ -95,6 +95,9 @@ impl Collector {
         let jobs = jobs.map(|(pid, job)| (pid, (job, self.jobs.target_of(job)))).collect();
         let renewed = audit.scout.look(time, &traced, jobs, is_last);
         let cost = load::thread_time() - began;
+        if audit.occupied.is_none() {
+            audit.scout.members.values_mut().for_each(|member| member.is_new = false);
+        }
         if !self.probes.are_loaded() {
             renewed.into_iter().for_each(|pid| self.release(&mut audit.scout, pid, time));
         }
@@ -102,9 +105,7 @@ impl Collector {
             self.choose(&mut audit.scout, time, audit.occupied.is_none());
         }
         if audit.scout.scope == Scope::Descendants {
-            let members =
-                audit.scout.members.values().filter_map(|member| Some((member.job?, member.process)));
-            self.measure_jobs(&members.collect::<Vec<_>>(), self.time(monotonic_ns()), is_last);
+            self.measure_jobs(&mut audit.scout, self.time(monotonic_ns()), is_last);
         } else if self.processes.is_empty() {
             self.probes.rest();
         }
@@ -165,6 +166,7 @@ impl Collector {
                         (self.processes.get_mut(&id), scout.members.get(&pid))
                     {
                         tracked.census.labels.extend(member.labels().clone());
+                        self.jobs.kin.entry(id).and_modify(|kin| kin.is_late = is_job && member.is_new);
                     }
                     self.probe_heap(id);
                     scout.hand_over(pid);

@@ -8,6 +8,7 @@ use tracer_ebpf::tables::{JobMeter, Quota};
 use super::Collector;
 use super::audit::MAX_TRACED;
 use super::job_budget::JobBudget;
+use super::scout::Scout;
 use crate::host::{Process, job_total, load};
 use crate::ids::{JobId, Pid, ProcessId};
 use crate::ledger::{JobSnapshot, Snapshot, Time};
@@ -32,6 +33,8 @@ pub struct Job {
 pub struct Kin {
     pub job: JobId,
     pub parent: Option<Pid>,
+    /// It started during the trace, and was only watched at first.
+    pub is_late: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +60,7 @@ impl Jobs {
         for process in &mut snapshot.processes {
             if let Some(kin) = self.kin.get(&process.id) {
                 (process.context.ppid, process.context.job) = (kin.parent, self.target_of(kin.job));
+                process.context.is_traced_late = kin.is_late;
             }
         }
     }
@@ -110,18 +114,21 @@ impl Collector {
         }
     }
 
-    /// Reads the totals of the named jobs, if that is due. `members` has all their processes.
-    pub(super) fn measure_jobs(&mut self, members: &[(JobId, Process)], time: Time, is_last: bool) {
+    /// Reads the totals of the named jobs, if that is due.
+    pub(super) fn measure_jobs(&mut self, scout: &mut Scout, time: Time, is_last: bool) {
         if !is_last && self.jobs.next_reading.is_some_and(|next| Instant::now() < next) {
             return;
         }
         let (began, mut longest_lock) = (load::thread_time(), Duration::ZERO);
         for (id, job) in &mut self.jobs.all {
             let Some((pid, name)) = &mut job.target else { continue };
-            let processes: Vec<Process> =
-                members.iter().filter(|(job, _)| job == id).map(|member| member.1).collect();
+            let members = scout.members.values().filter(|member| member.job == Some(*id));
+            let processes: Vec<Process> = members.map(|member| member.process).collect();
             processes.iter().filter(|process| process.pid == *pid).for_each(|process| *name = process.name());
             let total = job_total::read(&processes);
+            for (pid, bytes) in total.private {
+                scout.members.entry(pid).and_modify(|member| member.note_private(bytes, time));
+            }
             longest_lock = longest_lock.max(total.longest_lock);
             self.jobs.news.push(JobSnapshot {
                 pid: *pid,

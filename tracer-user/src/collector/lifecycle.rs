@@ -5,7 +5,7 @@ use tracer_ebpf::records::{Exec, Exit, Fork, Header, flag};
 use super::code::{Code, NamedFile};
 use super::{Collector, Tracked, root_of};
 use crate::host::Process;
-use crate::ids::{PAGE_SIZE, Pid, ProcessId};
+use crate::ids::{JobId, PAGE_SIZE, Pid, ProcessId};
 use crate::ledger::{Counters, Ending, Start};
 use crate::probes::Record;
 
@@ -76,7 +76,8 @@ impl Collector {
             return;
         };
         let kin = self.jobs.kin.get(&previous_id).copied();
-        let job = kin.map(|kin| kin.job).unwrap_or_else(|| self.new_job(None));
+        let job = Some(JobId(exec.job as u32)).filter(|job| self.jobs.all.contains_key(job));
+        let job = job.unwrap_or_else(|| self.new_job(None));
         let budget = self.new_budget(job, exec.header.time_ns, 0);
         let mut tracked = Tracked::new(Code::new(id.pid, exec.header.time_ns, root), id.image, job, budget);
 
@@ -91,11 +92,16 @@ impl Collector {
         if let Some(program) = self.programs.remove(&id) {
             tracked.code.add_program(&mut self.modules, &program, exec.code_start, exec.entry);
         }
-        let parent = if replacing.is_some() { kin.and_then(|kin| kin.parent) } else { Some(previous_id.pid) };
+        let parent = if replacing.is_some() {
+            kin.and_then(|kin| kin.parent).or_else(|| Process::find(id.pid)?.parent())
+        } else {
+            Some(previous_id.pid)
+        };
         self.admit(id, exec.header.time_ns, name, Start::Executed { replacing }, parent, tracked);
         self.attaching(id, |Tracked { heap, code, budget, .. }, probes| {
-            if let (Some(previous), Some(window), []) =
-                (previous_code, budget.open_window(), &code.allocators[..])
+            // Under a budget it can wait: many programs end before their allocator is seen.
+            if let (Some(previous), Some(window), [], false) =
+                (previous_code, budget.open_window(), &code.allocators[..], budget.governor.has_budget())
             {
                 heap.anticipate(probes, code, &previous.allocators, window);
             }

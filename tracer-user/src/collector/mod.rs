@@ -223,7 +223,7 @@ impl Collector {
         parent: Option<Pid>,
         tracked: Tracked,
     ) {
-        self.jobs.kin.insert(id, Kin { job: tracked.job, parent });
+        self.jobs.kin.insert(id, Kin { job: tracked.job, parent, is_late: false });
         self.ledger.start(id, self.time(at_ns), name, start);
         self.processes.insert(id, tracked);
         self.start_budget(id, at_ns);

@@ -51,6 +51,10 @@ pub struct Member {
     pub rose: Time,
     /// The collector has it, and tells of it.
     pub is_traced: bool,
+    /// It was not there at the first look.
+    pub is_new: bool,
+    /// What it has not shared at the first reading and at most, and how often that has risen.
+    private: Option<(u64, u64, u32)>,
     /// It cannot be traced.
     pub is_refused: bool,
 }
@@ -60,6 +64,8 @@ pub struct Scout {
     /// Without root, the user whose processes are watched.
     user: Option<u32>,
     excluded: FxHashSet<Pid>,
+    /// Those of them whose descendants are excluded too.
+    left_out: Vec<Pid>,
     pub members: BTreeMap<Pid, Member>,
     /// With how often each has been seen.
     outsiders: FxHashMap<Pid, u32>,
@@ -128,6 +134,8 @@ impl Member {
             rises: 0,
             rose: time,
             is_traced: false,
+            is_new: true,
+            private: None,
             is_refused: false,
         })
     }
@@ -170,8 +178,18 @@ impl Member {
         self.highest - self.lowest
     }
 
+    /// Pages that it copies on write leave its RSS as it is.
+    pub fn note_private(&mut self, bytes: u64, time: Time) {
+        let (_, highest, rises) = self.private.get_or_insert((bytes, bytes, 0));
+        if bytes > *highest {
+            (*highest, *rises, self.rose) = (bytes, *rises + 1, time);
+        }
+    }
+
     pub fn has_grown(&self) -> bool {
-        self.rises >= RISES && self.gain() >= GAIN
+        let has_copied =
+            self.private.is_some_and(|(first, highest, rises)| rises >= RISES && highest - first >= GAIN);
+        has_copied || (self.rises >= RISES && self.gain() >= GAIN)
     }
 
     pub fn age_ms(&self, time: Time) -> u64 {
@@ -196,7 +214,8 @@ impl Scout {
         Self {
             scope,
             user: (!uid.is_root() && crate::probes::check_rights().is_err()).then_some(uid.as_raw()),
-            excluded: own.into_iter().chain(left_out).collect(),
+            excluded: own.into_iter().chain(left_out.iter().copied()).collect(),
+            left_out,
             members: BTreeMap::new(),
             outsiders: FxHashMap::default(),
             dying: FxHashSet::default(),
@@ -273,7 +292,10 @@ impl Scout {
         }
         if self.scope == Scope::Descendants {
             jobs.extend(self.members.iter().filter_map(|(pid, member)| Some((*pid, member.membership()?))));
-            group::add_descendants(&mut jobs, due.iter().map(|(pid, _)| *pid));
+            // What has started the tracer is no member, but its other children are.
+            let links =
+                group::lineage(Pid(std::process::id())).skip(1).filter(|pid| !self.left_out.contains(pid));
+            group::add_descendants(&mut jobs, due.iter().map(|(pid, _)| *pid).chain(links));
             due.retain(|(pid, _)| jobs.contains_key(pid));
         }
         for (pid, is_target) in due {

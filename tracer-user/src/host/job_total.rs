@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Fields, Process, load};
+use crate::ids::Pid;
 
 #[derive(Default)]
 pub struct Total {
@@ -10,6 +11,8 @@ pub struct Total {
     pub resident: u64,
     /// What the kernel cannot drop, in RAM or swap.
     pub committed: u64,
+    /// For each process, the written pages that it shares with none.
+    pub private: Vec<(Pid, u64)>,
     /// The longest that reading one process's page tables took.
     pub longest_lock: Duration,
 }
@@ -33,6 +36,9 @@ pub fn read(processes: &[Process]) -> Total {
             sums[index] += rollup.as_ref().and_then(|rollup| rollup.number(name)).unwrap_or(bytes);
             largest[index] = largest[index].max(bytes);
         }
+        total
+            .private
+            .extend(rollup.as_ref().and_then(|rollup| Some((process.pid, rollup.number("Private_Dirty")?))));
         sums[0] += rollup.and_then(|rollup| rollup.number("Private_Hugetlb")).unwrap_or(0);
         total.processes += 1;
     }

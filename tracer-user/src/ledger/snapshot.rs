@@ -266,6 +266,9 @@ pub struct Context {
     pub ppid: Option<Pid>,
     /// The process that the user has named, if it is that or descends from it.
     pub job: Option<Pid>,
+    /// It started during the trace, and got its probes only once it had lasted or grown.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_traced_late: bool,
     /// By a collector's own counter, what its latest collection left.
     pub after_collection: Option<u64>,
 }

@@ -79,7 +79,7 @@ pub struct Streams {
 /// Lets aya copy a type that bytemuck has checked.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Bits<T>(T);
+pub(super) struct Bits<T>(pub T);
 
 // SAFETY: `bytemuck::Pod` promises all that aya asks for.
 unsafe impl<T: bytemuck::Pod> aya::Pod for Bits<T> {}

@@ -58,10 +58,15 @@ impl Module {
                 && found.iter().all(|(known, _)| !known.contains(&target))
                 && let Some(extent) = self.extent(target)
             {
-                let rule = self.rule(target, true);
-                found.push((extent, (rule.kind, rule.offset) == (Rule::FROM_SP, 8)));
+                found.push((extent, self.is_function_start(target)));
             }
         }
         found
+    }
+
+    /// Whether the return address is on top of the stack there.
+    pub fn is_function_start(&self, address: u64) -> bool {
+        let rule = self.rule(address, true);
+        (rule.kind, rule.offset) == (Rule::FROM_SP, 8)
     }
 }

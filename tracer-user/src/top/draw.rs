@@ -71,7 +71,10 @@ fn heading(frame: &mut Frame, view: &View, area: Rect) {
             words::title(process, words::has_hosts(&view.report))
                 + if process.has_let_go() { ", at its peak" } else { "" }
         }
-        None => audit::summary(&view.report),
+        None => match view.report.jobs.iter().find(|job| job.is_own_cause) {
+            Some(job) => format!("{}: {}", words::job_title(job, false), words::job_verdict(job)),
+            None => audit::summary(&view.report),
+        },
     };
     let lost = view.report.quality.lost_events;
     let lost = (lost > 0).then(|| format!("{} LOST, ", Count(lost, "event")).red().bold());

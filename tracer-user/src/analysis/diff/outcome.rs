@@ -47,12 +47,17 @@ impl<'a> Side<'a> {
         let first = processes.iter().find(|process| process.is_suspect()).or_else(|| lasting(report).next());
         let sum = |value: fn(&ProcessReport) -> i64| processes.iter().map(value).sum::<i64>();
         let sites = processes.iter().flat_map(|process| &process.telling().sites);
+        let verdict = first.map_or(Verdict::Inconclusive, |first| first.verdict);
+        let job = report.jobs.iter().find(|job| job.is_own_cause && job.verdict < verdict);
         Self {
-            verdict: first.map_or(Verdict::Inconclusive, |first| first.verdict),
-            comm: first.or(processes.first()).map_or("", |first| &first.comm),
+            verdict: job.map_or(verdict, |job| job.verdict),
+            comm: job
+                .map(|job| &job.comm)
+                .or(first.or(processes.first()).map(|first| &first.comm))
+                .map_or("", String::as_str),
             processes: processes.len(),
             duration_s: report.duration_s,
-            growth_bytes_per_s: sum(ProcessReport::climb),
+            growth_bytes_per_s: job.map_or_else(|| sum(ProcessReport::climb), |job| job.growth_bytes_per_s),
             rss_growth_bytes: sum(|process| process.rss_end_bytes as i64 - process.rss_start_bytes as i64),
             peak_growth_bytes: lasting(report)
                 .map(|process| process.peak.rss_bytes as i64 - process.rss_start_bytes as i64)

@@ -57,11 +57,13 @@ pub fn write(report: &Report, top: usize, to: &mut dyn Write) -> io::Result<()> 
             writeln!(to, "{}", headline(process))?;
             write_process(process, top.min(AUDIT_FINDINGS), to)?;
         }
+        write_jobs(false, to)?;
         return writeln!(to, "{}", quality(report));
     }
     let held = ProcessReport::held_bytes;
     let size = |process: &ProcessReport| {
         held(process).max(process.peak.rss_bytes.saturating_sub(process.rss_start_bytes))
+            + process.unseen_bytes
     };
     let largest = report.processes.iter().filter(|process| !process.is_passing).map(size).max().unwrap_or(0);
     let mut room = 0..DETAILED_PROCESSES;

@@ -120,7 +120,11 @@ impl Watch {
 
     /// The gates close first, or blocks would be recorded whose release is not.
     fn interrupt(&mut self, pids: &[u32]) {
-        pids.iter().for_each(|pid| _ = self.gates.remove(pid));
+        for pid in pids {
+            if let Ok(Bits(gate)) = self.gates.get(pid, 0) {
+                let _ = self.gates.insert(pid, Bits(Gate { window: 0, fork_ns: 0, ..gate }), 0);
+            }
+        }
         let _ = nix::unistd::write(std::io::stdout(), &monotonic_ns().to_ne_bytes());
         self.holdings.release(|order| pids.contains(&order.pid));
     }
