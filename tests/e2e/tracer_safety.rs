@@ -74,7 +74,8 @@ fn a_full_table_of_threads_is_told_and_invents_no_leak() {
     let mut target = Target::start(&mut Workload::Threads.command());
     let tracer = Tracer::attach(&[&target], &["--mode", "exact", "-o", text.to_str().unwrap()]);
     let maps = maps(&tracer);
-    let threads = maps.iter().find(|map| describe(*map).contains("max_entries:\t65536\n")).unwrap();
+    let is_threads = |text: String| text.contains("key_size:\t4\n") && text.contains("max_entries:\t65536\n");
+    let threads = maps.iter().find(|map| is_threads(describe(*map))).unwrap();
     // No thread has such an id. There is room left for half of the workers.
     (0..65536 - 8).for_each(|number| _ = element(threads, 2, u32::MAX - number, &mut [0; 16]));
     target.go();
